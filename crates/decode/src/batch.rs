@@ -1,0 +1,180 @@
+//! A whole batch, decoded type by type.
+//!
+//! Batches are decoded in parallel, each against the schemas agreed when it began. Before a batch
+//! is stored, [`Decoded::catch_up`] decodes again the types whose schema has moved since. The result
+//! is what one thread would have made of the stream, however many threads or processes took part.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use freshet_model::batch::Batch;
+use freshet_model::dead_letter::{Reason, Rejection};
+use freshet_model::envelope::{Envelope, KeyFields, TableKeys};
+use freshet_model::limits::Limits;
+use freshet_model::names::table_name;
+
+use crate::dead_letters::{DeadLetter, DeadLetters};
+use crate::json::{Flaw, text_of};
+use crate::lookup::find;
+use crate::registry::{KnownTable, Registry};
+use crate::slice::Slice;
+use crate::table::{TableRows, explain};
+
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    pub envelope: Envelope,
+    pub table_keys: TableKeys,
+    pub limits: Limits,
+}
+
+impl Rules {
+    fn keys_for(&self, event_type: &str) -> KeyFields {
+        let overrides =
+            (!self.table_keys.is_empty()).then(|| self.table_keys.get(&table_name(event_type, |_| false)));
+        self.envelope.keys.overridden(overrides.flatten())
+    }
+}
+
+struct Group {
+    event_type: String,
+    records: Vec<u32>,
+    /// Absent while there is no room for another table.
+    rows: Option<TableRows>,
+}
+
+pub struct Decoded {
+    pub batch: Batch,
+    groups: Vec<Group>,
+    /// Records that have no type, because they are no objects.
+    rejected: Vec<(u32, Rejection)>,
+}
+
+impl Decoded {
+    pub fn new(batch: Batch, rules: &Rules, registry: &Registry) -> Result<Self> {
+        let (mut groups, mut rejected) = (Vec::<Group>::new(), Vec::new());
+        let mut group_of: HashMap<Cow<'_, [u8]>, usize> = HashMap::default();
+        for (index, span) in (0..).zip(&batch.records) {
+            let record = batch.record(index);
+            if span.is_fragment || record.len() as u64 > rules.limits.event_size.as_u64() {
+                let part = if span.is_fragment { "; this is one part of it" } else { "" };
+                let detail =
+                    format!("the record is over {} (limits.event_size){part}", rules.limits.event_size);
+                rejected.push((index, Rejection::new(Reason::TooLarge, detail)));
+            } else if record.starts_with(b"{") {
+                let group =
+                    group_of.entry(type_of(record, &rules.envelope)).or_insert_with_key(|event_type| {
+                        let event_type = String::from_utf8_lossy(event_type).into_owned();
+                        groups.push(Group { event_type, records: Vec::new(), rows: None });
+                        groups.len() - 1
+                    });
+                groups[*group].records.push(index);
+            } else {
+                rejected.push((index, explain(Flaw::Syntax, record, &rules.limits)));
+            }
+        }
+        drop(group_of);
+        let mut decoded = Self { batch, groups, rejected };
+        decoded.catch_up(rules, registry)?;
+        Ok(decoded)
+    }
+
+    /// Whether every type was decoded against the schema that `registry` now holds.
+    pub fn is_current(&self, rules: &Rules, registry: &Registry) -> bool {
+        let mut table_count = registry.table_count();
+        self.groups.iter().all(|group| {
+            let base = registry.get(&group.event_type);
+            let has_room = base.is_some() || table_count < rules.limits.tables;
+            table_count += usize::from(base.is_none() && group.has_rows());
+            if has_room { group.started_from(base) } else { group.rows.is_none() }
+        })
+    }
+
+    pub fn catch_up(&mut self, rules: &Rules, registry: &Registry) -> Result<()> {
+        let mut table_count = registry.table_count();
+        for group in &mut self.groups {
+            let base = registry.get(&group.event_type);
+            if base.is_none() && table_count >= rules.limits.tables {
+                group.rows = None;
+            } else if !group.started_from(base) {
+                let keys = rules.keys_for(&group.event_type);
+                let usable = base.filter(|base| base.def.keys == keys);
+                let mut rows =
+                    TableRows::decode(&self.batch, &group.records, usable.cloned(), keys, &rules.limits);
+                if let Some(KnownTable { def, .. }) = base.map(Arc::as_ref) {
+                    ensure!(
+                        usable.is_some() || rows.tally.events == 0,
+                        "table {name} was made with {}, not {}, and its rows are deduplicated and partitioned by those \
+                         fields. Use the same fields, or run `freshet drop {name} --yes` and ingest its files with --again",
+                        def.keys,
+                        rows.keys,
+                        name = def.name,
+                    );
+                }
+                rows.base = base.cloned();
+                group.rows = Some(rows);
+            }
+            table_count += usize::from(base.is_none() && group.has_rows());
+        }
+        Ok(())
+    }
+
+    /// The types that have rows, in order of first appearance.
+    pub fn tables(&mut self) -> impl Iterator<Item = (&str, &mut TableRows)> {
+        let with_rows = self.groups.iter_mut().filter(|group| group.has_rows());
+        with_rows.filter_map(|group| Some((group.event_type.as_str(), group.rows.as_mut()?)))
+    }
+
+    /// The records that are not rows, in order, each with the reason; and the same as slices.
+    pub fn dead_letters(&self, limits: &Limits) -> (Vec<(u32, Rejection)>, Vec<Slice>) {
+        let no_room = Rejection::new(
+            Reason::TooManyTables,
+            format!("there are already {} tables (limits.tables)", limits.tables),
+        );
+        let mut letters: Vec<_> =
+            self.rejected.iter().map(|(index, rejection)| (*index, rejection, None)).collect();
+        for Group { event_type, records, rows } in &self.groups {
+            let event_type = Some(event_type.as_str());
+            match rows {
+                None => letters.extend(records.iter().map(|index| (*index, &no_room, event_type))),
+                Some(rows) => letters.extend(rows.rejected.iter().map(|(index, rejection)| {
+                    let is_readable = !matches!(rejection.reason, Reason::InvalidJson | Reason::InvalidUtf8);
+                    (*index, rejection, event_type.filter(|_| is_readable))
+                })),
+            }
+        }
+        letters.sort_unstable_by_key(|(index, ..)| *index);
+        let mut slices = DeadLetters::new(self.batch.arrived_at);
+        for &(index, rejection, event_type) in &letters {
+            slices.push(&DeadLetter {
+                rejection,
+                origin: self.batch.origins.of(index),
+                event_type,
+                record: self.batch.record(index),
+            });
+        }
+        (
+            letters.into_iter().map(|(index, rejection, _)| (index, rejection.clone())).collect(),
+            slices.finish(),
+        )
+    }
+}
+
+impl Group {
+    fn has_rows(&self) -> bool {
+        self.rows.as_ref().is_some_and(|rows| rows.tally.events > 0)
+    }
+
+    fn started_from(&self, base: Option<&Arc<KnownTable>>) -> bool {
+        self.rows.as_ref().is_some_and(|rows| rows.base.as_ref().map(Arc::as_ptr) == base.map(Arc::as_ptr))
+    }
+}
+
+fn type_of<'a>(record: &'a [u8], envelope: &'a Envelope) -> Cow<'a, [u8]> {
+    let scalar = find(record, &envelope.type_field).filter(|json| !matches!(json[0], b'{' | b'['));
+    scalar
+        .and_then(text_of)
+        .filter(|text| !text.is_empty())
+        .unwrap_or(envelope.default_type.as_bytes().into())
+}

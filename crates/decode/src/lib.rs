@@ -1,0 +1,27 @@
+//! Records in, slices of columns out.
+//!
+//! [`Decoded`] sorts a batch's records by type and turns each type's records into slices, growing
+//! the type's schema as they require. [`Rows`] gathers chosen rows of slices into Arrow.
+
+mod batch;
+mod column;
+mod dead_letters;
+mod json;
+mod learn;
+mod lookup;
+mod plan;
+mod rebuild;
+mod registry;
+mod rescue;
+mod row;
+mod slice;
+mod table;
+
+pub use batch::{Decoded, Rules};
+pub use dead_letters::{DeadLetter, DeadLetters};
+pub use lookup::{id_of, likely_time_fields};
+pub use rebuild::rebuild_event;
+pub use registry::{KnownTable, Registry};
+pub use rescue::count_rescued;
+pub use slice::{Rows, Slice};
+pub use table::{TableRows, Tally};

@@ -1,0 +1,97 @@
+//! A schema arranged for decoding.
+
+use foldhash::HashMap;
+use freshet_model::envelope::KeyFields;
+use freshet_model::schema::{Field, FieldId, Kind, ROOT_ID, Schema, position_of};
+
+use crate::lookup::step;
+
+pub struct Plan {
+    pub root: Node,
+    /// Positions from the top level down to the event time; empty before a table's first event.
+    pub time_path: Vec<usize>,
+    pub leaf_count: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    None,
+    Id,
+    Time,
+}
+
+pub struct Node {
+    pub id: FieldId,
+    /// `"key":`, as compact JSON spells it.
+    pub token: Box<[u8]>,
+    pub role: Role,
+    pub is_event_time: bool,
+    pub fits_double: bool,
+    /// Slots that one value takes, not counting the elements of lists.
+    pub cells: usize,
+    /// The members of a struct, or the element of a list.
+    pub children: Vec<Node>,
+    by_key: HashMap<Box<[u8]>, usize>,
+    by_lower_case_key: HashMap<String, usize>,
+}
+
+impl Plan {
+    pub fn new(schema: &Schema, keys: &KeyFields) -> Self {
+        let mut root = Node::parent(ROOT_ID, &schema.fields);
+        root.assign(&schema.fields, &keys.id_field, Role::Id);
+        root.assign(&schema.fields, &keys.time_field, Role::Time);
+        let time_path = schema.time_path().into_iter().map(|(position, _)| position).collect();
+        Self { root, time_path, leaf_count: schema.leaf_count() }
+    }
+}
+
+impl Node {
+    fn parent(id: FieldId, fields: &[Field]) -> Self {
+        let children: Vec<Self> = fields.iter().map(Self::new).collect();
+        let positions = || fields.iter().enumerate().rev();
+        Self {
+            id,
+            token: Box::default(),
+            role: Role::None,
+            is_event_time: false,
+            fits_double: false,
+            cells: children.iter().map(|child| child.cells).sum::<usize>().max(1),
+            children,
+            by_key: positions().map(|(position, field)| (field.key.as_bytes().into(), position)).collect(),
+            by_lower_case_key: positions()
+                .map(|(position, field)| (field.key.to_lowercase(), position))
+                .collect(),
+        }
+    }
+
+    fn new(field: &Field) -> Self {
+        let node = Self::parent(field.id, field.kind.children());
+        Self {
+            token: format!("{}:", serde_json::Value::from(field.key.as_str())).into_bytes().into(),
+            is_event_time: field.kind == Kind::EventTime,
+            fits_double: field.kind == Kind::Long { fits_double: true },
+            cells: if matches!(field.kind, Kind::List(_)) { 1 } else { node.cells },
+            ..node
+        }
+    }
+
+    fn assign(&mut self, fields: &[Field], path: &str, role: Role) {
+        for (position, field) in fields.iter().enumerate() {
+            let Some(rest) = step(path, field.key.as_bytes()) else { continue };
+            if position_of(fields, &path[..field.key.len()]) != Some(position) {
+                continue;
+            }
+            match &field.kind {
+                _ if rest.is_empty() => self.children[position].role = role,
+                Kind::Struct(inner) => self.children[position].assign(inner, rest, role),
+                _ => {}
+            }
+        }
+    }
+
+    /// The same answer as [`position_of`], without the search.
+    pub fn position_of(&self, key: &[u8]) -> Option<usize> {
+        let other_case = || self.by_lower_case_key.get(&String::from_utf8_lossy(key).to_lowercase());
+        self.by_key.get(key).or_else(other_case).copied()
+    }
+}

@@ -1,0 +1,81 @@
+//! The `_rescued` column: a JSON object from path to value, for values that fit no other column.
+//!
+//! A path is the event's own keys joined by dots, with `[2]` for an array element. A dot, opening
+//! bracket or backslash within a key has a backslash before it.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+
+use crate::json::members;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum PathStep<'a> {
+    Key(Cow<'a, str>),
+    Index(usize),
+}
+
+pub struct Rescued<'a> {
+    /// From the value outwards, the order in which decoding unwinds.
+    pub reversed_path: Vec<PathStep<'a>>,
+    pub json: &'a [u8],
+}
+
+impl Rescued<'_> {
+    pub fn path(&self) -> String {
+        let mut path = String::new();
+        for (depth, step) in self.reversed_path.iter().rev().enumerate() {
+            match step {
+                PathStep::Index(index) => write!(path, "[{index}]").expect("strings grow"),
+                PathStep::Key(key) => {
+                    path.extend((depth > 0).then_some('.'));
+                    for character in key.chars() {
+                        path.extend(matches!(character, '.' | '[' | '\\').then_some('\\'));
+                        path.push(character);
+                    }
+                }
+            }
+        }
+        path
+    }
+}
+
+pub fn to_json(values: &[Rescued<'_>]) -> Vec<u8> {
+    let mut json = Vec::new();
+    for value in values {
+        json.push(if json.is_empty() { b'{' } else { b',' });
+        serde_json::to_writer(&mut json, &value.path()).expect("vectors grow");
+        json.push(b':');
+        json.extend_from_slice(value.json);
+    }
+    json.push(b'}');
+    json
+}
+
+pub fn parse_path(path: &str) -> Vec<PathStep<'static>> {
+    let mut steps = vec![PathStep::Key(Cow::default())];
+    let mut characters = path.chars();
+    while let Some(character) = characters.next() {
+        match (character, steps.last_mut()) {
+            ('.', _) => steps.push(PathStep::Key(Cow::default())),
+            ('[', _) => {
+                let digits: String = characters.by_ref().take_while(|&character| character != ']').collect();
+                steps.push(PathStep::Index(digits.parse().unwrap_or_default()));
+            }
+            ('\\', Some(PathStep::Key(key))) => key.to_mut().extend(characters.next()),
+            (_, Some(PathStep::Key(key))) => key.to_mut().push(character),
+            _ => {}
+        }
+    }
+    steps
+}
+
+/// How many values the rows hold in `_rescued`.
+pub fn count_rescued(rows: &RecordBatch) -> u64 {
+    let rescued = rows.column(rows.num_columns() - 1).as_string::<i32>();
+    if rescued.null_count() == rescued.len() {
+        return 0;
+    }
+    rescued.iter().flatten().map(|json| members(json.as_bytes()).count() as u64).sum()
+}

@@ -1,0 +1,214 @@
+//! One pass over a record, straight into its table's columns. What fits where is decided here.
+
+use std::borrow::Cow;
+
+use freshet_model::schema::FieldId;
+
+use crate::column::{Column, Values, last_offset};
+use crate::json::{Cursor, Flaw, Parsed, is_exact_as_double};
+use crate::learn::Lesson;
+use crate::plan::{Node, Role};
+use crate::rescue::{PathStep, Rescued};
+
+/// Every element of a list of structs takes a slot in each of the struct's columns.
+pub const MAX_CELLS: usize = 16 << 20;
+
+/// What a record held besides the values that went into columns.
+#[derive(Default)]
+pub struct Findings<'a> {
+    pub id: Option<&'a [u8]>,
+    pub time: Option<&'a [u8]>,
+    pub rescued: Vec<Rescued<'a>>,
+    pub lessons: Vec<Lesson<'a>>,
+    pub cells: usize,
+}
+
+/// Writes `record` at `slot`, all but its event time. After an error the slot is half written.
+pub fn write_row<'a>(
+    record: &'a [u8],
+    root: &Node,
+    row: &mut Column,
+    slot: usize,
+    depth: usize,
+) -> Parsed<Findings<'a>> {
+    let mut writer = RowWriter {
+        cursor: Cursor::new(record),
+        found: Findings { cells: root.cells, ..Findings::default() },
+    };
+    writer.object(root, row.children(), slot, depth)?;
+    writer.cursor.expect_end()?;
+    row.len = slot + 1;
+    Ok(writer.found)
+}
+
+struct RowWriter<'a> {
+    cursor: Cursor<'a>,
+    found: Findings<'a>,
+}
+
+impl<'a> RowWriter<'a> {
+    fn object(&mut self, node: &Node, columns: &mut [Column], slot: usize, depth: usize) -> Parsed<()> {
+        let depth = depth.checked_sub(1).ok_or(Flaw::TooDeep)?;
+        let object = self.cursor.rest();
+        let mut expected = 0;
+        let mut more = self.cursor.open(b'}');
+        while more {
+            self.cursor.peek();
+            let mut at_key = self.cursor;
+            // Producers nearly always write keys in the same order.
+            let position = match node.children.get(expected) {
+                Some(member) if self.cursor.literal(&member.token).is_ok() => Some(expected),
+                _ => node.position_of(&self.cursor.key()?.to_bytes().ok_or(Flaw::Syntax)?),
+            };
+            let (first, rescued_before) = (self.cursor.peek(), self.found.rescued.len());
+            let start = self.cursor.at;
+            match position {
+                _ if first == b'n' => self.cursor.literal(b"null")?,
+                None => {
+                    let json = self.rescue(depth)?;
+                    self.found.lessons.push(Lesson::NewKey { parent: node.id, key: key_at(at_key)?, json });
+                }
+                Some(position) => {
+                    let (member, column) = (&node.children[position], &mut columns[position]);
+                    if column.len > slot {
+                        self.collision(node.id, object, depth)?;
+                    } else if member.is_event_time {
+                        // The caller stores the time once it is read; this only claims the slot.
+                        self.found.time = Some(self.cursor.skip(depth)?);
+                        column.set_long(slot, 0);
+                    } else {
+                        self.value(first, member, column, slot, depth)?;
+                        match member.role {
+                            Role::None => {}
+                            Role::Id => self.found.id = self.found.id.or(Some(self.cursor.since(start))),
+                            Role::Time => {
+                                self.found.time = self.found.time.or(Some(self.cursor.since(start)))
+                            }
+                        }
+                    }
+                }
+            }
+            expected = position.map_or(expected, |position| position + 1);
+            if self.found.rescued.len() > rescued_before {
+                let key = at_key.key()?.to_str().ok_or(Flaw::Syntax)?;
+                self.found.rescued[rescued_before..]
+                    .iter_mut()
+                    .for_each(|value| value.reversed_path.push(PathStep::Key(key.clone())));
+            }
+            more = self.cursor.more(b'}')?;
+        }
+        Ok(())
+    }
+
+    /// Writes the elements from slot `start` on, and returns the slot after the last.
+    fn array(&mut self, node: &Node, elements: &mut Column, start: usize, depth: usize) -> Parsed<usize> {
+        let depth = depth.checked_sub(1).ok_or(Flaw::TooDeep)?;
+        let mut slot = start;
+        let mut more = self.cursor.open(b']');
+        while more {
+            self.found.cells += node.cells;
+            if self.found.cells > MAX_CELLS {
+                return Err(Flaw::TooManyCells);
+            }
+            let rescued_before = self.found.rescued.len();
+            match self.cursor.peek() {
+                b'n' => self.cursor.literal(b"null")?,
+                first => self.value(first, node, elements, slot, depth)?,
+            }
+            for value in &mut self.found.rescued[rescued_before..] {
+                value.reversed_path.push(PathStep::Index(slot - start));
+            }
+            slot += 1;
+            more = self.cursor.more(b']')?;
+        }
+        Ok(slot)
+    }
+
+    /// Fills `slot` with the value that starts with `first`, or with null if the value does not fit.
+    #[inline(always)]
+    fn value(
+        &mut self,
+        first: u8,
+        node: &Node,
+        column: &mut Column,
+        slot: usize,
+        depth: usize,
+    ) -> Parsed<()> {
+        column.pad(slot);
+        let start = self.cursor.at;
+        let stored = match (&mut column.values, first) {
+            (Values::Bytes { offsets, bytes }, b'"') => {
+                self.cursor.string()?.append_to(bytes).map(|()| offsets.push(bytes.len() as i32))
+            }
+            (Values::Long(values), b'-' | b'0'..=b'9') => {
+                let number = self.cursor.number()?;
+                let long = number.to_long();
+                if node.fits_double {
+                    match long {
+                        Some(long) if !is_exact_as_double(long) => {
+                            self.found.lessons.push(Lesson::WideInteger(node.id))
+                        }
+                        None if !number.is_integer && number.to_double().is_some() => {
+                            self.found.lessons.push(Lesson::Fraction(node.id))
+                        }
+                        _ => {}
+                    }
+                }
+                long.map(|long| values.push(long))
+            }
+            (Values::Double(values), b'-' | b'0'..=b'9') => {
+                self.cursor.number()?.to_double().map(|double| values.push(double))
+            }
+            (Values::Boolean(values), b't' | b'f') => {
+                self.cursor.literal(if first == b't' { b"true" } else { b"false" })?;
+                values.push(u8::from(first == b't'));
+                Some(())
+            }
+            (Values::Struct(columns), b'{') => Some(self.object(node, columns, slot, depth)?),
+            (Values::List { offsets, elements }, b'[') => {
+                let end = self.array(&node.children[0], elements, last_offset(offsets), depth)?;
+                offsets.push(end as i32);
+                Some(())
+            }
+            (Values::Bytes { offsets, bytes }, b'-' | b'0'..=b'9' | b't' | b'f') => {
+                bytes.extend_from_slice(self.cursor.skip(depth)?);
+                offsets.push(bytes.len() as i32);
+                Some(())
+            }
+            _ => None,
+        };
+        if stored.is_some() {
+            column.len += 1;
+        } else {
+            self.cursor.at = start;
+            self.rescue(depth)?;
+            column.pad(slot + 1);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn rescue(&mut self, depth: usize) -> Parsed<&'a [u8]> {
+        // A rescued value weighs about as much as this many slots until its row is done.
+        self.found.cells += 16;
+        if self.found.cells > MAX_CELLS {
+            return Err(Flaw::TooManyCells);
+        }
+        let json = self.cursor.skip(depth)?;
+        self.found.rescued.push(Rescued { reversed_path: Vec::new(), json });
+        Ok(json)
+    }
+
+    #[cold]
+    fn collision(&mut self, parent: FieldId, object: &'a [u8], depth: usize) -> Parsed<()> {
+        if !matches!(self.found.lessons.last(), Some(Lesson::Collision { object: last, .. }) if std::ptr::eq(*last, object))
+        {
+            self.found.lessons.push(Lesson::Collision { parent, object });
+        }
+        self.rescue(depth).map(drop)
+    }
+}
+
+fn key_at(mut cursor: Cursor<'_>) -> Parsed<Cow<'_, str>> {
+    cursor.key()?.to_str().ok_or(Flaw::Syntax)
+}

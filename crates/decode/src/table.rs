@@ -1,0 +1,322 @@
+//! One type's records of a batch, decoded into slices under a schema that grows to fit them.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_model::batch::Batch;
+use freshet_model::dead_letter::{Reason, Rejection};
+use freshet_model::envelope::KeyFields;
+use freshet_model::hash::hash64;
+use freshet_model::limits::Limits;
+use freshet_model::schema::{ROOT_ID, Schema};
+use freshet_model::segment::{NO_ID, RowKey};
+use freshet_model::time::{Micros, hour_of, parse_time};
+
+use crate::column::Values;
+use crate::json::{Flaw, text_of};
+use crate::learn::{Learner, Lesson, fixes_a_type};
+use crate::lookup::{find, hash_id_value};
+use crate::plan::Plan;
+use crate::registry::KnownTable;
+use crate::rescue;
+use crate::row::{MAX_CELLS, write_row};
+use crate::slice::{CELL_BYTES, Rows, Slice};
+
+/// A slice ends here, which bounds the memory that a wide and sparse table takes at once.
+pub const SLICE_BYTES: usize = 4 << 20;
+const PATHS_COUNTED: usize = 8;
+
+/// What decoding saw in some rows.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub events: u64,
+    pub without_id: u64,
+    pub without_time: u64,
+    pub rescued_values: u64,
+    /// How many of the rescued values are only `[]` or `{}`, for which no column exists yet.
+    pub rescued_empties: u64,
+    /// Counts for the first few paths with other rescued values.
+    pub rescued_paths: BTreeMap<String, u64>,
+    pub times: Option<(Micros, Micros)>,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        self.events += other.events;
+        self.without_id += other.without_id;
+        self.without_time += other.without_time;
+        self.rescued_values += other.rescued_values;
+        self.rescued_empties += other.rescued_empties;
+        other.rescued_paths.iter().for_each(|(path, count)| self.count_path(path, *count));
+        other.times.into_iter().for_each(|(first, last)| self.cover(first, last));
+    }
+
+    fn cover(&mut self, first: Micros, last: Micros) {
+        self.times = Some(self.times.map_or((first, last), |(min, max)| (min.min(first), max.max(last))));
+    }
+
+    fn count_path(&mut self, path: &str, count: u64) {
+        if let Some(total) = self.rescued_paths.get_mut(path) {
+            *total += count;
+        } else if self.rescued_paths.len() < PATHS_COUNTED {
+            self.rescued_paths.insert(path.to_owned(), count);
+        }
+    }
+}
+
+pub struct TableRows {
+    /// The agreed table that decoding started from, if there was one.
+    pub base: Option<Arc<KnownTable>>,
+    pub keys: KeyFields,
+    /// Present if the rows need more than the agreed schema.
+    pub grown_schema: Option<Schema>,
+    pub slices: Vec<Slice>,
+    pub rejected: Vec<(u32, Rejection)>,
+    pub tally: Tally,
+    pub first_without_time: Option<u32>,
+}
+
+/// The slice being filled.
+#[derive(Default)]
+struct Draft {
+    keys: Vec<RowKey>,
+    cells: usize,
+    text_bytes: usize,
+    tally: Tally,
+    rejected: Vec<(u32, Rejection)>,
+    first_without_time: Option<u32>,
+}
+
+enum Outcome {
+    Stored,
+    /// The record needs this schema. If it splits a key, earlier records must not see the change.
+    Needs {
+        schema: Schema,
+        splits_a_key: bool,
+    },
+}
+
+struct TableDecoder<'a> {
+    batch: &'a Batch,
+    limits: &'a Limits,
+    done: TableRows,
+    plan: Arc<Plan>,
+    rows: Rows,
+    draft: Draft,
+}
+
+impl TableRows {
+    pub(crate) fn decode(
+        batch: &Batch,
+        mut records: &[u32],
+        base: Option<Arc<KnownTable>>,
+        keys: KeyFields,
+        limits: &Limits,
+    ) -> Self {
+        let (tally, slices, rejected) = Default::default();
+        let grown_schema = base.is_none().then(Schema::default);
+        let done = Self { base, keys, grown_schema, slices, rejected, tally, first_without_time: None };
+        let plan = done
+            .base
+            .as_ref()
+            .map_or_else(|| Arc::new(Plan::new(done.schema(), &done.keys)), |base| base.plan());
+        let rows = Rows::new(
+            done.schema(),
+            records.len().min(SLICE_BYTES / 4 / CELL_BYTES / plan.leaf_count.max(1)),
+        );
+        let draft = Draft { keys: Vec::with_capacity(records.len().min(1 << 14)), ..Draft::default() };
+        let mut decoder = TableDecoder { batch, limits, done, plan, rows, draft };
+        while !records.is_empty() {
+            records = &records[decoder.fill_slice(records)..];
+            decoder.close_slice();
+        }
+        decoder.done
+    }
+
+    fn schema(&self) -> &Schema {
+        let agreed = self.base.as_ref().map(|base| &base.def.schema);
+        self.grown_schema.as_ref().or(agreed).expect("a new table starts with a schema of its own")
+    }
+}
+
+impl TableDecoder<'_> {
+    /// Decodes records until the slice is full, and returns how many it took.
+    ///
+    /// A change of schema empties the slice. Decoding goes on, to learn what else is new, and then
+    /// starts over, so that many changes cost one more pass.
+    fn fill_slice(&mut self, records: &[u32]) -> usize {
+        loop {
+            let (mut next, mut is_whole) = (0, true);
+            while next < records.len() && self.draft.cells * CELL_BYTES + self.draft.text_bytes < SLICE_BYTES
+            {
+                let count = self.rows.count();
+                match self.append(records[next]) {
+                    Ok(Outcome::Stored) => next += 1,
+                    Ok(Outcome::Needs { splits_a_key: true, .. }) if next > 0 => {
+                        self.rows.truncate(count);
+                        break;
+                    }
+                    Ok(Outcome::Needs { schema, .. }) => {
+                        self.plan = Arc::new(Plan::new(&schema, &self.done.keys));
+                        (self.rows, self.draft) = (Rows::new(&schema, 0), Draft::default());
+                        self.done.grown_schema = Some(schema);
+                        is_whole &= next == 0;
+                    }
+                    Err(rejection) => {
+                        self.rows.truncate(count);
+                        self.draft.rejected.push((records[next], rejection));
+                        next += 1;
+                    }
+                }
+            }
+            if is_whole {
+                return next;
+            }
+            self.rows.truncate(0);
+            self.draft = Draft::default();
+        }
+    }
+
+    fn close_slice(&mut self) {
+        let Draft { mut keys, cells, text_bytes, tally, rejected, first_without_time } =
+            std::mem::take(&mut self.draft);
+        if !keys.is_empty() {
+            self.done.slices.push(self.rows.take_slice(&keys, cells, text_bytes));
+        }
+        self.done.tally.add(&tally);
+        self.done.rejected.extend(rejected);
+        self.done.first_without_time = self.done.first_without_time.or(first_without_time);
+        keys.clear();
+        self.draft.keys = keys;
+    }
+
+    fn append(&mut self, index: u32) -> Result<Outcome, Rejection> {
+        let (record, slot) = (self.batch.record(index), self.rows.count());
+        if simdutf8::basic::from_utf8(record).is_err() {
+            return Err(invalid_utf8(record));
+        }
+        let mut found = write_row(record, &self.plan.root, &mut self.rows.fields, slot, self.limits.depth)
+            .map_err(|flaw| explain(flaw, record, self.limits))?;
+        if !found.rescued.is_empty() {
+            // The key fields may lie within something that has no column.
+            found.id = found.id.or_else(|| find(record, &self.done.keys.id_field));
+            found.time = found.time.or_else(|| find(record, &self.done.keys.time_field));
+        }
+        let time = found.time.map(|json| self.read_time(json)).transpose()?;
+        if (!found.lessons.is_empty() || self.plan.time_path.is_empty())
+            && let Some(outcome) = self.learn(&found.lessons)
+        {
+            return Ok(outcome);
+        }
+
+        if time.is_none() {
+            self.draft.tally.without_time += 1;
+            self.draft.first_without_time.get_or_insert(index);
+        }
+        let time = time.unwrap_or(self.batch.arrived_at);
+        self.set_time(slot, time);
+        let (id, tally) = (hash_id_value(found.id), &mut self.draft.tally);
+        if !found.rescued.is_empty() {
+            self.rows.rescued.set_bytes(slot, &rescue::to_json(&found.rescued));
+            for value in &found.rescued {
+                tally.rescued_values += 1;
+                if fixes_a_type(value.json) {
+                    tally.count_path(&value.path(), 1)
+                } else {
+                    tally.rescued_empties += 1
+                }
+            }
+        }
+        tally.events += 1;
+        tally.without_id += u64::from(id == NO_ID);
+        tally.cover(time, time);
+        // Zero is kept for rows whose bytes are no longer known.
+        self.draft.keys.push(RowKey {
+            id,
+            content: hash64(record).max(1),
+            hour: hour_of(time),
+            record: index,
+        });
+        self.draft.cells += found.cells;
+        self.draft.text_bytes += record.len();
+        Ok(Outcome::Stored)
+    }
+
+    fn read_time(&self, json: &[u8]) -> Result<Micros, Rejection> {
+        let text = text_of(json).unwrap_or_default();
+        parse_time(str::from_utf8(&text).unwrap_or_default()).map_err(|problem| {
+            let shown: String = String::from_utf8_lossy(json).chars().take(80).collect();
+            Rejection::new(
+                Reason::BadTime,
+                format!("{} is {shown}, which is {problem}", self.done.keys.time_field),
+            )
+        })
+    }
+
+    fn set_time(&mut self, slot: usize, time: Micros) {
+        let mut column = &mut self.rows.fields;
+        for &position in &self.plan.time_path {
+            // A struct above the time is present even if the event left it out.
+            if column.len <= slot || column.is_null(slot) {
+                column.truncate(slot);
+                column.pad(slot);
+                column.len += 1;
+            }
+            column = &mut column.children()[position];
+        }
+        match &mut column.values {
+            Values::Long(times) if times.len() > slot => times[slot] = time,
+            _ => column.set_long(slot, time),
+        }
+    }
+
+    #[cold]
+    fn learn(&self, lessons: &[Lesson<'_>]) -> Option<Outcome> {
+        let too_large = self.done.base.as_ref().filter(|base| !base.may_restitch);
+        let mut learner = Learner {
+            schema: Cow::Borrowed(self.done.schema()),
+            free_columns: self.limits.columns.saturating_sub(self.plan.leaf_count),
+            frozen_up_to: too_large.map_or(ROOT_ID, |base| base.def.schema.last_id),
+            split_a_key: false,
+        };
+        lessons.iter().for_each(|lesson| learner.learn(lesson));
+        if self.plan.time_path.is_empty() {
+            learner.add_event_time(&self.done.keys.time_field);
+        }
+        match learner.schema {
+            Cow::Owned(schema) if schema != *self.done.schema() => {
+                Some(Outcome::Needs { schema, splits_a_key: learner.split_a_key })
+            }
+            _ => None,
+        }
+    }
+}
+
+#[cold]
+fn invalid_utf8(record: &[u8]) -> Rejection {
+    let at = str::from_utf8(record).map_or_else(|error| error.valid_up_to(), str::len);
+    Rejection::new(Reason::InvalidUtf8, format!("byte {} of the record is not UTF-8", at + 1))
+}
+
+/// Says what is wrong with a record that is not a well-formed object within the limits.
+#[cold]
+pub(crate) fn explain(flaw: Flaw, record: &[u8], limits: &Limits) -> Rejection {
+    match flaw {
+        Flaw::TooDeep => Rejection::new(
+            Reason::TooDeep,
+            format!("more than {} levels of nesting (limits.depth)", limits.depth),
+        ),
+        Flaw::TooManyCells => {
+            Rejection::new(Reason::TooLarge, format!("its arrays would fill more than {MAX_CELLS} cells"))
+        }
+        Flaw::Syntax if str::from_utf8(record).is_err() => invalid_utf8(record),
+        Flaw::Syntax => match serde_json::from_slice::<serde::de::IgnoredAny>(record) {
+            Err(error) => Rejection::new(Reason::InvalidJson, error.to_string()),
+            Ok(_) if record.starts_with(b"{") => {
+                Rejection::new(Reason::InvalidJson, "a key holds half of a surrogate pair")
+            }
+            Ok(_) => Rejection::new(Reason::NotAnObject, "an event is a JSON object"),
+        },
+    }
+}

@@ -1,0 +1,96 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, Parser, Subcommand};
+
+use crate::output::Format;
+
+/// Turns a mixed event stream into deduplicated Apache Iceberg tables, and queries them with SQL.
+#[derive(Debug, Parser)]
+#[command(name = "freshet", version)]
+pub struct Cli {
+    /// The folder with the ledger, the catalog and the tables
+    #[arg(long, global = true, env = "FRESHET_DATA", default_value = "./freshet-data", value_name = "DIR")]
+    pub(crate) data: PathBuf,
+    /// The settings file [default: ./freshet.toml, if there is one]
+    #[arg(long, global = true, env = "FRESHET_CONFIG", value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Load JSON events into one table per type; returns when all of them are published
+    Ingest(IngestArgs),
+    /// Run a query, or open a shell
+    Sql {
+        /// One or more statements; without any, they are read from standard input
+        query: Option<String>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List the tables
+    Tables(Output),
+    /// Show a table's columns, and the keys that they came from
+    Describe {
+        table: String,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Remove a table and its files
+    Drop {
+        table: String,
+        /// Confirm that the rows may be deleted
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Records that did not become rows
+    #[command(subcommand)]
+    DeadLetters(DeadLetters),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum DeadLetters {
+    /// Show dead letters with their origin and reason, oldest first
+    List {
+        /// Show only the latest so many [default: 100 in a table, otherwise all]
+        #[arg(long)]
+        limit: Option<u32>,
+        #[command(flatten)]
+        output: Output,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Output {
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct IngestArgs {
+    /// Files, folders, or - for standard input. JSON Lines, arrays or objects; plain, gzip or zstd
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// The field that picks the table; dots reach into objects [default: event_name]
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    pub type_field: Option<String>,
+    /// The field by which duplicates are dropped [default: event_id]
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    pub id_field: Option<String>,
+    /// The field with the event's time [default: occurred_at]
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    pub time_field: Option<String>,
+    /// The table for events without a type [default: events]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub table: Option<String>,
+    /// Show what would be stored, and store nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Read files that were loaded before; events without an id are then stored again
+    #[arg(long)]
+    pub again: bool,
+}

@@ -1,0 +1,144 @@
+//! What each command does.
+
+use std::io::{IsTerminal, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use clap::CommandFactory;
+use freshet_lake::TableName;
+use freshet_model::env::SystemEnv;
+use freshet_model::names::table_name;
+use freshet_model::table::{EVENTS_NAMESPACE, TableDef};
+use freshet_sources::list_inputs;
+
+use crate::cli::{Cli, Command, DeadLetters, IngestArgs};
+use crate::config::{self, Config};
+use crate::data::Data;
+use crate::output::{Format, print_answers, print_batch};
+use crate::{describe, ingest, shell};
+
+pub async fn execute(Cli { data: folder, config: file, command }: Cli) -> Result<()> {
+    let (config, env) = (Config::load(file.as_deref())?, Arc::new(SystemEnv));
+    let (data, outcome);
+    if let Command::Ingest(args) = command {
+        let inputs =
+            list_inputs(&args.paths, &[folder.clone(), file.unwrap_or(config::DEFAULT_FILE.into())])?;
+        let config = with_flags(config, &args);
+        data = if args.dry_run {
+            Data::rehearse(&folder, config, env).await?
+        } else {
+            Data::open(&folder, config, env).await?
+        };
+        let summary = ingest::ingest(&data, inputs, args.again).await;
+        outcome = summary.and_then(|summary| {
+            let printed = write!(std::io::stdout(), "{}", summary.display(args.dry_run));
+            summary.into_result().and(printed.map_err(Into::into))
+        });
+    } else {
+        data = if Data::exists(&folder) {
+            Data::open(&folder, config, env).await?
+        } else {
+            eprintln!(
+                "There is no data in {} yet; `freshet ingest` loads some, and --data names another folder.",
+                folder.display()
+            );
+            Data::rehearse(&folder, config, env).await?
+        };
+        outcome = on_stored_data(&data, command).await;
+    }
+    data.close().await;
+    outcome
+}
+
+fn with_flags(config: Config, args: &IngestArgs) -> Config {
+    Config {
+        type_field: args.type_field.clone().or(config.type_field),
+        id_field: args.id_field.clone().or(config.id_field),
+        time_field: args.time_field.clone().or(config.time_field),
+        table: args.table.clone().or(config.table),
+        ..config
+    }
+}
+
+async fn on_stored_data(data: &Data, command: Command) -> Result<()> {
+    match command {
+        Command::Ingest(_) => unreachable!("ingest opens the data in its own way"),
+        Command::Sql { query: Some(sql), output } => {
+            print_answers(&data.engine()?, &sql, output.format).await
+        }
+        Command::Sql { query: None, output } if std::io::stdin().is_terminal() => {
+            shell::run(data.engine()?, output.format).await
+        }
+        Command::Sql { query: None, output } => {
+            let sql = std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?;
+            print_answers(&data.engine()?, sql.trim_start_matches('\u{feff}'), output.format).await
+        }
+        Command::Tables(output) => print_answers(&data.engine()?, shell::LIST_TABLES, output.format).await,
+        Command::Describe { table, output } => {
+            print_batch(describe::columns(&*find_table(data, &table).await?)?, output.format)
+        }
+        Command::Drop { table, yes } => drop_table(data, &*find_table(data, &table).await?, yes).await,
+        Command::DeadLetters(DeadLetters::List { limit, output }) => {
+            print_answers(&data.engine()?, &dead_letters_query(limit, output.format), output.format).await
+        }
+    }
+}
+
+/// By its name, or else by its event type.
+async fn find_table(data: &Data, name: &str) -> Result<Arc<TableDef>> {
+    let ledger = &data.site.ledger;
+    if let Some(row) = ledger.event_table(name).await? {
+        return Ok(row.def);
+    }
+    let (rows, plain) = (
+        ledger.event_tables().await?,
+        table_name(name.strip_prefix(&format!("{EVENTS_NAMESPACE}.")).unwrap_or(name), |_| false),
+    );
+    match rows
+        .iter()
+        .find(|row| row.def.event_type == name)
+        .or_else(|| rows.iter().find(|row| row.def.name == plain))
+    {
+        Some(row) => Ok(row.def.clone()),
+        None => bail!("there is no table {name}; `freshet tables` lists the tables"),
+    }
+}
+
+async fn drop_table(data: &Data, def: &TableDef, is_confirmed: bool) -> Result<()> {
+    let rows =
+        data.site.lake.load(&TableName::of(def)).await.ok().flatten().map_or(0, |table| table.totals().rows);
+    if !is_confirmed {
+        let message =
+            format!("dropping table {} deletes its {rows} rows for good; add --yes to confirm", def.name);
+        Cli::command().error(clap::error::ErrorKind::MissingRequiredArgument, message).exit();
+    }
+    data.site.ledger.drop_table(def.id).await?;
+    data.site.purge_dropped().await?;
+    Ok(writeln!(
+        std::io::stdout(),
+        "Dropped table {} with {rows} rows. Its files load again with `freshet ingest --again`.",
+        def.name
+    )?)
+}
+
+fn dead_letters_query(limit: Option<u32>, format: Format) -> String {
+    let (columns, limit) = match format {
+        Format::Table => {
+            let record =
+                "case when length(record) > 60 then left(record, 59) || '…' else record end as record";
+            (
+                format!(
+                    "date_trunc('second', received_at) as received, source, position, reason, detail, {record}"
+                ),
+                limit.or(Some(100)),
+            )
+        }
+        Format::Csv | Format::Json => ("*".to_owned(), limit),
+    };
+    let latest = limit
+        .map(|limit| format!("order by received_at desc, source desc, position desc limit {limit}"))
+        .unwrap_or_default();
+    format!(
+        "select {columns} from (select * from system.dead_letters {latest}) order by received_at, source, position"
+    )
+}

@@ -1,0 +1,129 @@
+//! `freshet ingest`: files through the pipeline and the publisher, until all is published.
+
+mod report;
+mod summary;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use freshet_ingest::{Pipeline, Schemas};
+use freshet_ledger::Refused;
+use freshet_publish::{Publisher, Site};
+use freshet_sources::{FileOptions, FileOutcome, Input, read_files};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::sync::{mpsc, oneshot};
+
+pub use summary::Summary;
+
+use crate::data::Data;
+
+/// An `Err` means that nothing was read. Later failures are in the summary.
+pub async fn ingest(data: &Data, inputs: Vec<Input>, again: bool) -> Result<Summary> {
+    let (started, site @ Site { ledger, lake, .. }) = (Instant::now(), &data.site);
+    let pipeline = Pipeline {
+        ledger: ledger.clone(),
+        storage: lake.storage.clone(),
+        env: lake.env.clone(),
+        schemas: Arc::new(Schemas::load(ledger.clone(), site.limits).await?),
+        rules: Arc::new(data.config.rules()),
+        writer: lake.env.new_id(),
+        lanes: site.budget.lanes,
+    };
+    let mut summary = Summary::new(&inputs, pipeline.rules.envelope.clone());
+    summary.found_unpublished = !ledger.segments_after(0, 1).await?.is_empty();
+    let mut run = Run {
+        site,
+        bar: progress_bar(&inputs),
+        publisher: Publisher::start(site.clone()),
+        inputs: inputs.into(),
+        again,
+        summary,
+    };
+    let stored = loop {
+        match run.store(&pipeline).await {
+            // Another process is loading the same file, and this one goes on after what that has stored.
+            Err(error)
+                if error.is::<Refused>() && !again && run.inputs.iter().all(|input| input.size.is_some()) => {
+            }
+            outcome => break outcome,
+        }
+    };
+
+    let Run { bar, publisher, mut summary, .. } = run;
+    bar.set_message("publishing");
+    summary.errors.extend(stored.err());
+    match publisher.finish().await {
+        Ok(failures) => summary.failures = failures,
+        Err(error) => summary.errors.push(error),
+    }
+    match ledger.take_tallies(pipeline.writer).await {
+        Ok(dropped) => summary.set_dropped(&dropped),
+        Err(error) => summary.errors.push(error),
+    }
+    summary.elapsed = started.elapsed();
+    Ok(summary)
+}
+
+struct Run<'a> {
+    site: &'a Site,
+    inputs: Arc<[Input]>,
+    again: bool,
+    publisher: Publisher,
+    bar: ProgressBar,
+    summary: Summary,
+}
+
+impl Run<'_> {
+    async fn store(&mut self, pipeline: &Pipeline) -> Result<()> {
+        let progress = Arc::new(AtomicU64::new(0));
+        let options = FileOptions {
+            again: self.again,
+            flags: pipeline.rules.envelope.to_string(),
+            batch_bytes: self.site.budget.batch_bytes,
+            event_bytes: self.site.limits.event_size.as_u64() as usize,
+            progress: progress.clone(),
+            env: pipeline.env.clone(),
+        };
+        let ((to_pipeline, batches), (to_summary, mut receipts)) = (mpsc::channel(1), mpsc::channel(1));
+        let (finished, outcomes) = oneshot::channel::<Vec<FileOutcome>>();
+        let (inputs, ledger, runtime) =
+            (self.inputs.clone(), pipeline.ledger.clone(), tokio::runtime::Handle::current());
+        // Not joined: it may be waiting on a pipe when the pipeline fails.
+        std::thread::spawn(move || {
+            let stored_marks = |heads: &[i64]| runtime.block_on(ledger.file_marks(heads));
+            drop(finished.send(read_files(&inputs, &options, &stored_marks, &|batch| {
+                to_pipeline.blocking_send(batch).is_ok()
+            })));
+        });
+        let account = async {
+            while let Some(receipt) = receipts.recv().await {
+                self.summary.add(receipt);
+                self.bar.set_position(progress.load(Ordering::Relaxed));
+                self.bar.set_message(format!("{} records", self.summary.records));
+                self.publisher.keep_pace().await;
+            }
+        };
+        tokio::join!(pipeline.run(batches, to_summary), account).0?;
+        self.summary.set_outcomes(outcomes.await?);
+        Ok(())
+    }
+}
+
+/// Draws on standard error, and only if that is a terminal.
+fn progress_bar(inputs: &[Input]) -> ProgressBar {
+    let (bar, template) = match inputs.iter().map(|input| input.size).sum() {
+        Some(bytes) => {
+            (ProgressBar::new(bytes), "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left: {msg}")
+        }
+        None => (ProgressBar::no_length(), "{spinner} {bytes}, {bytes_per_sec}: {msg}"),
+    };
+    let bar = bar
+        .with_style(ProgressStyle::with_template(template).expect("a valid template"))
+        .with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(100));
+    }
+    bar
+}

@@ -1,0 +1,157 @@
+//! The one routine that changes tables: appends, replacements and schema changes alike.
+//!
+//! A change names the version that it builds on, and the catalog swaps the pointer only if that
+//! version is still current. After a lost race the change is built again on the winner's version,
+//! provided that its stamp is unchanged; so rows are never added twice. After an unclear answer the
+//! table is loaded to see what happened, and no file is deleted, since the swap may yet land.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use freshet_model::table::TableDef;
+use freshet_storage::Staging;
+use futures::{StreamExt, stream};
+use iceberg::spec::DataFile;
+
+use crate::catalog::Swap;
+use crate::metadata::Proposal;
+use crate::{Lake, Stamp, Table, TableName};
+
+const ATTEMPTS: usize = 8;
+
+/// Another writer changed the table first. The work must start over from the table as it now is.
+#[derive(Debug, thiserror::Error)]
+#[error("another writer changed the table first")]
+pub struct Superseded;
+
+pub struct Change {
+    /// Its schema becomes the table's if the stamp has a new schema version.
+    pub def: Arc<TableDef>,
+    pub base: Option<Table>,
+    pub added: Vec<DataFile>,
+    /// Locations of data files.
+    pub removed: HashSet<String>,
+    pub stamp: Stamp,
+    /// Holds the added files; they are deleted if the change certainly failed.
+    pub staging: Staging,
+}
+
+struct Pending {
+    change: Change,
+    /// Proposals whose swap gave no answer.
+    unanswered: Vec<Proposal>,
+    outcome: Option<Result<Table>>,
+}
+
+impl Lake {
+    pub async fn commit(&self, change: Change) -> Result<Table> {
+        self.commit_all(vec![change]).await.remove(0)
+    }
+
+    /// Each table succeeds or fails by itself; they share the cost of becoming durable.
+    pub async fn commit_all(&self, changes: Vec<Change>) -> Vec<Result<Table>> {
+        let mut all: Vec<_> = changes
+            .into_iter()
+            .map(|change| Pending { change, unanswered: Vec::new(), outcome: None })
+            .collect();
+        let mut last_error = None;
+        for _ in 0..ATTEMPTS {
+            let open: Vec<_> = all.iter_mut().filter(|pending| pending.outcome.is_none()).collect();
+            if open.is_empty() {
+                break;
+            }
+            last_error = self.attempt(open).await.err();
+        }
+        let mut outcomes = Vec::new();
+        for Pending { change, unanswered, outcome } in all {
+            let outcome = outcome.unwrap_or_else(|| {
+                Err(last_error.as_ref().map_or_else(|| Superseded.into(), |error| anyhow!("{error:#}")))
+            });
+            if outcome.is_err() && unanswered.is_empty() {
+                change.staging.discard().await;
+            }
+            outcomes.push(outcome);
+        }
+        outcomes
+    }
+
+    async fn attempt(&self, open: Vec<&mut Pending>) -> Result<()> {
+        let proposals = open.into_iter().map(|pending| async move {
+            let staging = self.storage.staging();
+            match self.propose(&pending.change, &staging).await {
+                Ok(proposal) => return Some((pending, proposal, staging)),
+                Err(error) => pending.outcome = Some(Err(error)),
+            }
+            staging.discard().await;
+            None
+        });
+        let proposals: Vec<_> = stream::iter(proposals.collect::<Vec<_>>()).buffered(4).collect().await;
+        let proposals: Vec<_> = proposals.into_iter().flatten().collect();
+        let stagings: Vec<_> =
+            proposals.iter().flat_map(|(pending, _, staging)| [&pending.change.staging, staging]).collect();
+        if let Err(error) = self.storage.make_durable(stagings).await {
+            // A second try could report success for writes that the first one lost.
+            for (pending, _, staging) in proposals {
+                staging.discard().await;
+                pending.outcome = Some(Err(anyhow!("{error:#}")));
+            }
+            return Err(error);
+        }
+
+        let swaps = proposals.iter().map(|(pending, Proposal { table, .. }, _)| Swap {
+            name: &table.name,
+            old: pending.change.base.as_ref().map(|base| base.pointer.as_str()),
+            new: &table.pointer,
+        });
+        let swapped = self.catalog.swap_all(&swaps.collect::<Vec<_>>()).await;
+        for (index, (pending, proposal, staging)) in proposals.into_iter().enumerate() {
+            match &swapped {
+                Ok(swapped) if swapped[index] => {
+                    pending.outcome = Some(Ok(self.settle(proposal).await));
+                    continue;
+                }
+                Ok(_) => staging.discard().await,
+                Err(_) => pending.unanswered.push(proposal),
+            }
+            pending.outcome = self.look(pending).await.transpose();
+        }
+        swapped.map(drop)
+    }
+
+    async fn settle(&self, proposal: Proposal) -> Table {
+        let garbage = proposal.garbage.iter().filter_map(|location| self.storage.path_of(location).ok());
+        // The commit stands; what cannot be deleted is a harmless orphan.
+        drop(self.storage.delete(garbage.collect()).await);
+        proposal.table
+    }
+
+    /// Returns the table if the change has landed after all, and otherwise rebases the change.
+    async fn look(&self, pending: &mut Pending) -> Result<Option<Table>> {
+        let change = &mut pending.change;
+        let current = self.load(&TableName::of(&change.def)).await?;
+        let has_landed = |proposal: &Proposal| {
+            let history = current.iter().flat_map(|table| {
+                table.metadata.metadata_log().iter().map(|log| &log.metadata_file).chain([&table.pointer])
+            });
+            history.into_iter().any(|pointer| *pointer == proposal.table.pointer)
+        };
+        if let Some(index) = pending.unanswered.iter().position(has_landed) {
+            return Ok(Some(self.settle(pending.unanswered.swap_remove(index)).await));
+        }
+        let is_alike = match (&change.base, &current) {
+            (Some(base), Some(current)) => {
+                // A replacement has looked at every file; others may have come since.
+                let same_files = change.removed.is_empty() || base.snapshot_id() == current.snapshot_id();
+                base.stamp == current.stamp
+                    && same_files
+                    && current.lost_snapshot().is_none()
+                    && current.schema().is_ok()
+            }
+            (base, current) => base.is_none() && current.is_none(),
+        };
+        anyhow::ensure!(is_alike, Superseded);
+        change.base = current;
+        Ok(None)
+    }
+}

@@ -1,0 +1,103 @@
+//! A data file's entry in a manifest, from its Parquet footer.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use freshet_model::schema::{Field, FieldId, Schema};
+use freshet_model::time::Hour;
+use iceberg::spec::{
+    DataContentType, DataFile, DataFileBuilder, DataFileFormat, Datum, Literal, PrimitiveLiteral,
+    PrimitiveType, Struct,
+};
+use parquet::file::metadata::ParquetMetaData;
+use parquet::file::statistics::Statistics;
+
+use crate::schema::{MANIFEST_DEPTH, primitive_type};
+
+/// A longer bound would bloat every manifest, and is left out.
+const MAX_BOUND_BYTES: usize = 128;
+
+pub struct Leaf {
+    id: FieldId,
+    /// None where counts and bounds would not be per row, as in a list.
+    bounded_as: Option<PrimitiveType>,
+}
+
+pub fn leaves(schema: &Schema) -> Vec<Leaf> {
+    fn visit(field: &Field, depth: usize, in_list: bool, leaves: &mut Vec<Leaf>) {
+        match primitive_type(&field.kind) {
+            Some(primitive) => leaves.push(Leaf {
+                id: field.id,
+                bounded_as: Some(primitive).filter(|_| !in_list && depth <= MANIFEST_DEPTH),
+            }),
+            None => {
+                let in_list = in_list || matches!(field.kind, freshet_model::schema::Kind::List(_));
+                field.kind.children().iter().for_each(|child| visit(child, depth + 1, in_list, leaves));
+            }
+        }
+    }
+    let mut leaves = Vec::new();
+    schema.fields.iter().chain([&Field::rescued()]).for_each(|field| visit(field, 0, false, &mut leaves));
+    leaves
+}
+
+pub fn describe_file(
+    leaves: &[Leaf],
+    footer: &ParquetMetaData,
+    location: String,
+    bytes: u64,
+    hour: Hour,
+) -> Result<DataFile> {
+    let (mut sizes, mut values, mut nulls, mut nans) =
+        (HashMap::new(), HashMap::new(), HashMap::new(), HashMap::new());
+    let (mut lower, mut upper) = (HashMap::new(), HashMap::new());
+    for (index, Leaf { id, bounded_as }) in leaves.iter().enumerate() {
+        let chunks = || footer.row_groups().iter().map(|group| group.column(index));
+        sizes.insert(*id, chunks().map(|chunk| chunk.compressed_size() as u64).sum());
+        let Some(primitive) = bounded_as else { continue };
+        values.insert(*id, chunks().map(|chunk| chunk.num_values() as u64).sum());
+        let null_count =
+            |chunk: &parquet::file::metadata::ColumnChunkMetaData| chunk.statistics()?.null_count_opt();
+        nulls.extend(chunks().map(null_count).sum::<Option<u64>>().map(|count| (*id, count)));
+        // JSON has no NaN; saying so lets engines trust the bounds.
+        nans.extend((*primitive == PrimitiveType::Double).then_some((*id, 0)));
+
+        // Parquet shortens long strings to bounds that still hold: the maximum is rounded up.
+        let with_values = || chunks().filter(|chunk| null_count(chunk) != Some(chunk.num_values() as u64));
+        let bounds = |pick: fn(&Statistics) -> Option<&[u8]>| -> Option<Vec<Datum>> {
+            let bytes = with_values()
+                .map(|chunk| pick(chunk.statistics()?).filter(|bytes| bytes.len() <= MAX_BOUND_BYTES));
+            bytes.map(|bytes| Datum::try_from_bytes(bytes?, primitive.clone()).ok()).collect()
+        };
+        let least = bounds(Statistics::min_bytes_opt)
+            .and_then(|all| all.into_iter().reduce(|a, b| if b < a { b } else { a }));
+        let greatest = bounds(Statistics::max_bytes_opt)
+            .and_then(|all| all.into_iter().reduce(|a, b| if b > a { b } else { a }));
+        lower.extend(least.map(|bound| (*id, bound)));
+        upper.extend(greatest.map(|bound| (*id, bound)));
+    }
+    let starts = footer.row_groups().iter().map(|group| group.column(0).byte_range().0 as i64);
+    Ok(DataFileBuilder::default()
+        .content(DataContentType::Data)
+        .file_path(location)
+        .file_format(DataFileFormat::Parquet)
+        .partition(Struct::from_iter([Some(Literal::int(hour))]))
+        .record_count(footer.file_metadata().num_rows() as u64)
+        .file_size_in_bytes(bytes)
+        .column_sizes(sizes)
+        .value_counts(values)
+        .null_value_counts(nulls)
+        .nan_value_counts(nans)
+        .lower_bounds(lower)
+        .upper_bounds(upper)
+        .split_offsets(Some(starts.collect()))
+        .build()?)
+}
+
+/// None for a file that another engine wrote under another partition spec.
+pub fn hour_of_file(file: &DataFile) -> Option<Hour> {
+    match file.partition().fields() {
+        [Some(Literal::Primitive(PrimitiveLiteral::Int(hour)))] => Some(*hour),
+        _ => None,
+    }
+}

@@ -1,0 +1,77 @@
+//! What Freshet records in a table's Iceberg properties, in the same commit as the rows.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use freshet_model::segment::Place;
+use freshet_model::table::TableId;
+use uuid::Uuid;
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub ledger: Uuid,
+    pub table: TableId,
+    /// The table holds the rows of every segment up to this place, and of none after it.
+    pub place: Place,
+    /// The segment at that place, by which a ledger restored from a backup is found out.
+    pub segment: Uuid,
+    pub schema_version: u32,
+    pub duplicates: u64,
+    pub conflicts: u64,
+    pub rescued_values: u64,
+}
+
+/// What the last commit left, by which changes from other engines are found out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Seal {
+    pub snapshot: i64,
+    pub sequence_number: i64,
+    pub columns: u64,
+}
+
+pub(crate) fn to_properties(stamp: &Stamp, seal: &Seal) -> HashMap<String, String> {
+    let values: [(&str, &dyn ToString); 12] = [
+        ("format", &FORMAT_VERSION),
+        ("ledger", &stamp.ledger),
+        ("table", &stamp.table),
+        ("place", &stamp.place),
+        ("segment", &stamp.segment),
+        ("schema-version", &stamp.schema_version),
+        ("duplicates", &stamp.duplicates),
+        ("id-conflicts", &stamp.conflicts),
+        ("rescued-values", &stamp.rescued_values),
+        ("snapshot", &seal.snapshot),
+        ("sequence-number", &seal.sequence_number),
+        ("columns", &seal.columns),
+    ];
+    values.into_iter().map(|(key, value)| (format!("freshet.{key}"), value.to_string())).collect()
+}
+
+pub(crate) fn from_properties(properties: &HashMap<String, String>) -> Result<(Stamp, Seal)> {
+    fn get<T: FromStr>(properties: &HashMap<String, String>, key: &str) -> Result<T> {
+        let value = properties.get(&format!("freshet.{key}")).and_then(|value| value.parse().ok());
+        value.with_context(|| {
+            format!("it lacks the property freshet.{key}, so Freshet did not make it and leaves it alone")
+        })
+    }
+    ensure!(get::<u32>(properties, "format")? == FORMAT_VERSION, "a later version of Freshet wrote it");
+    let stamp = Stamp {
+        ledger: get(properties, "ledger")?,
+        table: get(properties, "table")?,
+        place: get(properties, "place")?,
+        segment: get(properties, "segment")?,
+        schema_version: get(properties, "schema-version")?,
+        duplicates: get(properties, "duplicates")?,
+        conflicts: get(properties, "id-conflicts")?,
+        rescued_values: get(properties, "rescued-values")?,
+    };
+    let seal = Seal {
+        snapshot: get(properties, "snapshot")?,
+        sequence_number: get(properties, "sequence-number")?,
+        columns: get(properties, "columns")?,
+    };
+    Ok((stamp, seal))
+}

@@ -1,0 +1,128 @@
+//! The commit point: a segment and the source ranges that it covers, in one transaction.
+
+use anyhow::Result;
+use freshet_model::batch::{FileMark, Position, SourceRange};
+use freshet_model::env::made_at;
+use freshet_model::segment::{Place, SliceEntry};
+use itertools::Itertools;
+use sqlx::{QueryBuilder, SqliteConnection};
+use uuid::Uuid;
+
+use crate::{Ledger, ROWS_PER_STATEMENT};
+
+pub struct Checkpoint {
+    /// The id of the segment, and of its object.
+    pub segment: Uuid,
+    /// The run that is told what became of the rows.
+    pub writer: Uuid,
+    pub directory: Vec<SliceEntry>,
+    pub ranges: Vec<SourceRange>,
+    pub marks: Vec<FileMark>,
+}
+
+/// The checkpoint was not stored, and never will be.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refused {
+    #[error("another process has stored some of the same records")]
+    Overlap { shard: String },
+    #[error("the process was held up for so long that its upload may have been cleaned up")]
+    TooOld,
+}
+
+impl Ledger {
+    /// Fails with [`Refused`] if certainly not stored. After another error that is unknown.
+    pub async fn commit(&self, checkpoint: &Checkpoint) -> Result<Place> {
+        match self.try_commit(checkpoint).await {
+            Err(error) if !error.is::<Refused>() => {
+                let query = sqlx::query_scalar("select place from segments where id = $1")
+                    .bind(checkpoint.segment.to_string());
+                query.fetch_optional(self.db.reader()).await.ok().flatten().ok_or(error)
+            }
+            result => result,
+        }
+    }
+
+    async fn try_commit(&self, checkpoint: &Checkpoint) -> Result<Place> {
+        let mut tx = self.db.begin().await?;
+        // One order of locking for everyone.
+        for range in checkpoint.ranges.iter().sorted_by_key(|range| &range.shard) {
+            claim(&mut tx, range).await?;
+        }
+        let (place, horizon): (i64, i64) =
+            sqlx::query_as("update ledger set place = place + 1 returning place, horizon")
+                .fetch_one(&mut *tx)
+                .await?;
+        if made_at(checkpoint.segment) < horizon {
+            return Err(Refused::TooOld.into());
+        }
+        sqlx::query("insert into segments values ($1, $2, $3, $2, $4)")
+            .bind(place)
+            .bind(checkpoint.segment.to_string())
+            .bind(checkpoint.writer.to_string())
+            .bind(postcard::to_stdvec(&checkpoint.directory)?)
+            .execute(&mut *tx)
+            .await?;
+        let marks: Vec<_> = (0i64..)
+            .zip(&checkpoint.marks)
+            .map(|(ordinal, mark)| postcard::to_stdvec(mark).map(|packed| (mark.head, ordinal, packed)))
+            .try_collect()?;
+        for marks in marks.chunks(ROWS_PER_STATEMENT) {
+            let mut insert = QueryBuilder::new("insert into file_marks ");
+            insert.push_values(marks, |mut row, (head, ordinal, packed)| {
+                row.push_bind(head).push_bind(place).push_bind(ordinal).push_bind(packed);
+            });
+            insert.build().execute(&mut *tx).await?;
+        }
+        self.db.commit(tx).await?;
+        Ok(place)
+    }
+
+    /// The stored ranges of a shard, in order. What lies between them is unread.
+    pub async fn ranges(&self, shard: &str) -> Result<Vec<SourceRange>> {
+        let sql = "select after_position, last_position from ranges where shard = $1 order by after_position";
+        let rows: Vec<(Vec<u8>, Vec<u8>)> =
+            sqlx::query_as(sql).bind(shard).fetch_all(self.db.reader()).await?;
+        Ok(rows
+            .into_iter()
+            .map(|(after, last)| SourceRange {
+                shard: shard.to_owned(),
+                after: Position(after),
+                last: Position(last),
+            })
+            .collect())
+    }
+
+    /// The marks with any of these heads, oldest first.
+    pub async fn file_marks(&self, heads: &[i64]) -> Result<Vec<FileMark>> {
+        let slots = (1..=heads.len()).map(|slot| format!("${slot}")).join(", ");
+        let sql = format!("select mark from file_marks where head in ({slots}) order by place, ordinal");
+        let query = heads.iter().fold(sqlx::query_scalar(&sql), |query, head| query.bind(head));
+        let marks: Vec<Vec<u8>> = query.fetch_all(self.db.reader()).await?;
+        Ok(marks.iter().map(|packed| postcard::from_bytes(packed)).try_collect()?)
+    }
+}
+
+/// Adds a range, joined to those that it touches.
+async fn claim(db: &mut SqliteConnection, range: &SourceRange) -> Result<()> {
+    let SourceRange { shard, after: Position(after), last: Position(last) } = range;
+    assert!(after < last, "a range holds at least one position");
+    sqlx::query("insert into shards values ($1) on conflict (name) do update set name = excluded.name")
+        .bind(shard)
+        .execute(&mut *db)
+        .await?;
+    let sql = "delete from ranges where shard = $1 and after_position <= $3 and last_position >= $2 returning after_position, last_position";
+    let touching: Vec<(Vec<u8>, Vec<u8>)> =
+        sqlx::query_as(sql).bind(shard).bind(after).bind(last).fetch_all(&mut *db).await?;
+    if touching.iter().any(|(their_after, their_last)| their_after < last && their_last > after) {
+        return Err(Refused::Overlap { shard: shard.clone() }.into());
+    }
+    let (after, last) =
+        touching.iter().fold((after, last), |(after, last), other| (after.min(&other.0), last.max(&other.1)));
+    sqlx::query("insert into ranges values ($1, $2, $3)")
+        .bind(shard)
+        .bind(after)
+        .bind(last)
+        .execute(db)
+        .await?;
+    Ok(())
+}

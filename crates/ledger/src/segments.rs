@@ -1,0 +1,105 @@
+//! Committed segments, from the time they are tailed until their objects are let go.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use freshet_model::segment::{Place, SliceEntry};
+use freshet_model::time::Micros;
+use itertools::Itertools;
+use uuid::Uuid;
+
+use crate::Ledger;
+
+#[derive(Clone, Debug)]
+pub struct SegmentRow {
+    pub place: Place,
+    pub id: Uuid,
+    pub writer: Uuid,
+    /// The same as the id until the slices are moved.
+    pub object: Uuid,
+    pub directory: Vec<SliceEntry>,
+}
+
+impl Ledger {
+    pub async fn last_place(&self) -> Result<Place> {
+        Ok(sqlx::query_scalar("select place from ledger").fetch_one(self.db.reader()).await?)
+    }
+
+    /// The first segments after `place` that may hold something unpublished.
+    pub async fn segments_after(&self, place: Place, limit: usize) -> Result<Vec<SegmentRow>> {
+        let sql = "select place, id, writer, object, directory from segments where object is not null and place > $1 order by place limit $2";
+        let rows = sqlx::query_as(sql).bind(place).bind(limit as i64).fetch_all(self.db.reader()).await?;
+        let row = |(place, id, writer, object, directory): (i64, String, String, String, Vec<u8>)| {
+            Ok(SegmentRow {
+                place,
+                id: id.parse()?,
+                writer: writer.parse()?,
+                object: object.parse()?,
+                directory: postcard::from_bytes(&directory)?,
+            })
+        };
+        rows.into_iter().map(row).collect()
+    }
+
+    pub async fn segment_ids(&self, places: &[Place]) -> Result<HashMap<Place, Uuid>> {
+        let sql = format!(
+            "select place, id from segments where place in (0{})",
+            places.iter().unique().format_with("", |place, f| f(&format_args!(", {place}")))
+        );
+        let rows: Vec<(i64, String)> =
+            sqlx::query_as(&sql).persistent(false).fetch_all(self.db.reader()).await?;
+        rows.into_iter().map(|(place, id)| Ok((place, id.parse()?))).collect()
+    }
+
+    /// Records that segments hold nothing unpublished, and returns the objects that are now free.
+    pub async fn release_segments(&self, places: &[Place]) -> Result<Vec<Uuid>> {
+        let condition = format!("where object is not null and place in ({})", places.iter().join(", "));
+        let mut tx = self.db.begin().await?;
+        let objects: Vec<String> = sqlx::query_scalar(&format!("select object from segments {condition}"))
+            .persistent(false)
+            .fetch_all(&mut *tx)
+            .await?;
+        sqlx::query(&format!("update segments set object = null, directory = null {condition}"))
+            .persistent(false)
+            .execute(&mut *tx)
+            .await?;
+        self.db.commit(tx).await?;
+        Ok(objects.iter().map(|object| object.parse()).try_collect()?)
+    }
+
+    /// Points a segment at a new object with only some of its slices. False if that came too late.
+    pub async fn move_slices(
+        &self,
+        segment: &SegmentRow,
+        object: Uuid,
+        directory: &[SliceEntry],
+    ) -> Result<bool> {
+        let mut tx = self.db.begin().await?;
+        let sql = "update segments set object = $1, directory = $2 where place = $3 and object = $4 and $5 >= (select horizon from ledger)";
+        let query = sqlx::query(sql)
+            .bind(object.to_string())
+            .bind(postcard::to_stdvec(directory)?)
+            .bind(segment.place);
+        let moved = query
+            .bind(segment.object.to_string())
+            .bind(freshet_model::env::made_at(object))
+            .execute(&mut *tx)
+            .await?;
+        self.db.commit(tx).await?;
+        Ok(moved.rows_affected() == 1)
+    }
+
+    /// Refuses from now on any upload begun before `time`, so that clean-up may delete it.
+    pub async fn raise_horizon(&self, time: Micros) -> Result<()> {
+        let mut tx = self.db.begin().await?;
+        sqlx::query("update ledger set horizon = $1 where horizon < $1").bind(time).execute(&mut *tx).await?;
+        self.db.commit(tx).await
+    }
+
+    pub async fn held_objects(&self) -> Result<HashSet<Uuid>> {
+        let objects: Vec<String> = sqlx::query_scalar("select object from segments where object is not null")
+            .fetch_all(self.db.reader())
+            .await?;
+        Ok(objects.iter().map(|object| object.parse()).try_collect()?)
+    }
+}

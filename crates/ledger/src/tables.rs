@@ -1,0 +1,151 @@
+//! Table definitions, agreed here before any segment uses them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use freshet_model::parse_deep_json;
+use freshet_model::segment::Place;
+use freshet_model::table::{DEAD_LETTERS_ID, TableDef, TableId};
+use itertools::Itertools;
+use sqlx::{QueryBuilder, SqliteConnection};
+
+use crate::{Ledger, ROWS_PER_STATEMENT};
+
+#[derive(Clone, Debug)]
+pub struct TableRow {
+    pub def: Arc<TableDef>,
+    /// The ledger's epoch when the table last changed.
+    pub epoch: i64,
+    pub is_dropped: bool,
+    /// The table has published at least this far.
+    pub published: Place,
+    pub bytes: u64,
+}
+
+/// What an Iceberg commit made of a table.
+#[derive(Clone, Copy, Debug)]
+pub struct Published {
+    pub table: TableId,
+    pub place: Place,
+    pub bytes: u64,
+    /// Decoders must hear of the new size, because it has passed a limit.
+    pub announce: bool,
+}
+
+pub(crate) async fn upsert(db: &mut SqliteConnection, defs: &[Arc<TableDef>], epoch: i64) -> Result<()> {
+    for defs in defs.chunks(ROWS_PER_STATEMENT) {
+        let rows: Vec<_> =
+            defs.iter().map(|def| serde_json::to_string(def).map(|json| (def, json))).try_collect()?;
+        let mut insert = QueryBuilder::new("insert into tables (id, name, definition, epoch) ");
+        insert.push_values(rows, |mut row, (def, json)| {
+            row.push_bind(def.id).push_bind(&def.name).push_bind(json).push_bind(epoch);
+        });
+        insert
+            .push(" on conflict (id) do update set definition = excluded.definition, epoch = excluded.epoch");
+        insert.build().persistent(false).execute(&mut *db).await?;
+    }
+    Ok(())
+}
+
+async fn next_epoch(db: &mut SqliteConnection) -> Result<i64> {
+    Ok(sqlx::query_scalar("update ledger set epoch = epoch + 1 returning epoch").fetch_one(db).await?)
+}
+
+impl Ledger {
+    async fn tables_where<T>(&self, condition: &str, value: T) -> Result<Vec<TableRow>>
+    where
+        T: for<'q> sqlx::Encode<'q, sqlx::Sqlite> + sqlx::Type<sqlx::Sqlite> + Send,
+    {
+        let sql = format!(
+            "select definition, epoch, dropped, published, bytes from tables where {condition} order by epoch, id"
+        );
+        let rows: Vec<(String, i64, i64, i64, i64)> =
+            sqlx::query_as(&sql).bind(value).fetch_all(self.db.reader()).await?;
+        let row = |(definition, epoch, dropped, published, bytes): (String, i64, i64, i64, i64)| {
+            Ok(TableRow {
+                def: parse_deep_json(definition.as_bytes())?,
+                epoch,
+                is_dropped: dropped > 0,
+                published,
+                bytes: bytes as u64,
+            })
+        };
+        rows.into_iter().map(row).collect()
+    }
+
+    /// Tables that changed or were dropped after `epoch`, oldest change first; all of them after -1.
+    pub async fn tables_since(&self, epoch: i64) -> Result<Vec<TableRow>> {
+        self.tables_where("epoch > $1", epoch).await
+    }
+
+    pub async fn event_tables(&self) -> Result<Vec<TableRow>> {
+        self.tables_where("dropped = 0 and id <> $1", DEAD_LETTERS_ID).await
+    }
+
+    pub async fn event_table(&self, name: &str) -> Result<Option<TableRow>> {
+        let condition = format!("dropped = 0 and id <> {DEAD_LETTERS_ID} and name = $1");
+        Ok(self.tables_where(&condition, name.to_owned()).await?.pop())
+    }
+
+    /// Stores new or grown definitions and returns the new epoch, unless some table changed after `epoch`.
+    pub async fn agree(&self, epoch: i64, defs: &[Arc<TableDef>]) -> Result<Option<i64>> {
+        let mut tx = self.db.begin().await?;
+        if next_epoch(&mut tx).await? != epoch + 1 {
+            return Ok(None);
+        }
+        upsert(&mut tx, defs, epoch + 1).await?;
+        self.db.commit(tx).await?;
+        Ok(Some(epoch + 1))
+    }
+
+    pub async fn mark_published(&self, tables: &[Published]) -> Result<()> {
+        let mut tx = self.db.begin().await?;
+        for tables in tables.chunks(ROWS_PER_STATEMENT) {
+            let values = tables
+                .iter()
+                .map(|table| format!("({}, {}, {})", table.table, table.place, table.bytes))
+                .join(", ");
+            // A table that was dropped meanwhile has files again, and must be purged again.
+            let sql = format!(
+                "with news (id, place, bytes) as (values {values})
+                 update tables set published = news.place, bytes = news.bytes, dropped = case dropped when 0 then 0 else 1 end
+                 from news where tables.id = news.id and published <= news.place"
+            );
+            sqlx::query(&sql).persistent(false).execute(&mut *tx).await?;
+        }
+        for table in tables.iter().filter(|table| table.announce) {
+            let epoch = next_epoch(&mut tx).await?;
+            sqlx::query("update tables set epoch = $1 where id = $2")
+                .bind(epoch)
+                .bind(table.table)
+                .execute(&mut *tx)
+                .await?;
+        }
+        self.db.commit(tx).await
+    }
+
+    /// From now on the table's slices are ignored and its name is free. Its files remain to be purged.
+    pub async fn drop_table(&self, table: TableId) -> Result<()> {
+        let mut tx = self.db.begin().await?;
+        let epoch = next_epoch(&mut tx).await?;
+        sqlx::query("update tables set dropped = 1, epoch = $1 where id = $2")
+            .bind(epoch)
+            .bind(table)
+            .execute(&mut *tx)
+            .await?;
+        self.db.commit(tx).await
+    }
+
+    pub async fn tables_to_purge(&self) -> Result<Vec<TableRow>> {
+        self.tables_where("dropped = $1", 1).await
+    }
+
+    pub async fn mark_purged(&self, table: TableId) -> Result<()> {
+        let mut tx = self.db.begin().await?;
+        for sql in ["update tables set dropped = 2 where id = $1", "delete from id_runs where table_id = $1"]
+        {
+            sqlx::query(sql).bind(table).execute(&mut *tx).await?;
+        }
+        self.db.commit(tx).await
+    }
+}

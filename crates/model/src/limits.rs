@@ -1,0 +1,63 @@
+//! What one event, table or process may use.
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// A larger record is a dead letter.
+    pub event_size: ByteSize,
+    /// An event with more levels of objects and arrays is a dead letter.
+    pub depth: usize,
+    /// Keys that would need more leaf columns go to `_rescued`.
+    pub columns: usize,
+    /// Events of further types are dead letters.
+    pub tables: usize,
+    /// A larger table is not rewritten to turn a column of integers into doubles.
+    pub restitch_size: ByteSize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            event_size: ByteSize::mib(16),
+            depth: 64,
+            columns: 2_000,
+            tables: 10_000,
+            restitch_size: ByteSize::gib(10),
+        }
+    }
+}
+
+/// How the one memory setting is shared out.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    /// Jobs of one kind that run at once.
+    pub lanes: usize,
+    /// Input that one checkpoint covers.
+    pub batch_bytes: usize,
+    /// Slice bytes that one publishing job holds.
+    pub part_bytes: usize,
+    /// Rows that one publish deduplicates together.
+    pub publish_rows: usize,
+    /// Unpublished slices that a node keeps track of.
+    pub backlog_slices: usize,
+}
+
+impl Budget {
+    pub const MINIMUM: ByteSize = ByteSize::mib(64);
+
+    pub fn new(memory: ByteSize, cores: usize) -> Self {
+        let memory = memory.as_u64() as usize;
+        let lanes = cores.min(memory >> 26).max(1);
+        let per_lane = memory / lanes.max(2);
+        Self {
+            lanes,
+            batch_bytes: (per_lane / 16).min(32 << 20),
+            part_bytes: (per_lane / 10).min(64 << 20),
+            publish_rows: (memory / 512).min(16 << 20),
+            backlog_slices: memory / 2048,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Deletes what publishing has made needless: segments, abandoned uploads and dropped tables.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use freshet_ledger::SegmentRow;
+use freshet_model::env::made_at;
+use freshet_model::segment::{Place, SliceEntry};
+use freshet_model::time::{HOUR, Micros};
+use freshet_storage::segment;
+use itertools::Itertools;
+use uuid::Uuid;
+
+use crate::backlog::Unheld;
+use crate::{Site, ids};
+
+/// No live worker takes this long between starting an upload and committing it.
+const ABANDONED_AFTER: Micros = HOUR;
+
+impl Site {
+    pub(crate) async fn release(self, unheld: Unheld) -> Result<()> {
+        if !unheld.free.is_empty() {
+            let objects = self.ledger.release_segments(&unheld.free).await?;
+            self.lake.storage.delete(objects.into_iter().map(segment::path).collect()).await?;
+        }
+        if !unheld.kept_for_stopped_tables.is_empty() {
+            // This only saves space, and may fail for the very reason that stopped the tables.
+            drop(self.set_aside(&unheld.kept_for_stopped_tables).await);
+        }
+        Ok(())
+    }
+
+    /// Moves the few slices that stopped tables still need to objects of their own.
+    async fn set_aside(&self, places: &[Place]) -> Result<()> {
+        let tables = self.ledger.tables_since(-1).await?;
+        let published: HashMap<_, _> =
+            tables.iter().filter(|row| !row.is_dropped).map(|row| (row.def.id, row.published)).collect();
+        for &place in places {
+            let Some(row) =
+                self.ledger.segments_after(place - 1, 1).await?.pop().filter(|row| row.place == place)
+            else {
+                continue;
+            };
+            let needed = row
+                .directory
+                .iter()
+                .copied()
+                .filter(|entry| published.get(&entry.table).is_some_and(|&up_to| up_to < place))
+                .collect_vec();
+            let bytes = |entries: &[SliceEntry]| entries.iter().map(SliceEntry::stored_bytes).sum::<u64>();
+            if 2 * bytes(&needed) < bytes(&row.directory) {
+                self.move_slices(&row, needed).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn move_slices(&self, row: &SegmentRow, needed: Vec<SliceEntry>) -> Result<()> {
+        let (storage, object) = (&self.lake.storage, self.lake.env.new_id());
+        let ranges = needed.iter().map(|entry| entry.offset..entry.columns().end).collect_vec();
+        let slices =
+            needed.into_iter().zip(segment::read_ranges(storage, row.object, &ranges).await?).collect();
+        let mut footer = segment::read_footer(storage, row.object).await?;
+        storage.put(&segment::path(object), segment::build(slices, &mut footer)?).await?;
+        let unused =
+            if self.ledger.move_slices(row, object, &footer.directory).await? { row.object } else { object };
+        storage.delete(vec![segment::path(unused)]).await
+    }
+
+    /// Deletes segment objects that the ledger does not hold, which a crash leaves behind.
+    pub(crate) async fn sweep_segments(&self) -> Result<()> {
+        let (storage, horizon) = (&self.lake.storage, self.lake.env.now() - ABANDONED_AFTER);
+        let old_object = |name: &str| name.parse::<Uuid>().ok().filter(|object| made_at(*object) < horizon);
+        storage.delete_partial_writes(&segment::folder(), |name| old_object(name).is_some())?;
+        let old = storage
+            .list(&segment::folder())
+            .await?
+            .iter()
+            .filter_map(|path| old_object(path.filename()?))
+            .collect_vec();
+        if old.is_empty() {
+            return Ok(());
+        }
+        // From here on, a worker that wakes from a long pause cannot commit one of them.
+        self.ledger.raise_horizon(horizon).await?;
+        // An older copy of the ledger would not know segments that are still needed.
+        let rows = self.ledger.tables_since(-1).await?;
+        for rows in rows.iter().filter(|row| !row.is_dropped).collect_vec().chunks(256) {
+            self.load_checked(rows).await?.into_iter().try_for_each(|table| table.map(drop))?;
+        }
+        let held = self.ledger.held_objects().await?;
+        storage
+            .delete(old.into_iter().filter(|object| !held.contains(object)).map(segment::path).collect())
+            .await
+    }
+
+    /// Removes the catalog entries and files of dropped tables.
+    pub async fn purge_dropped(&self) -> Result<()> {
+        for row in self.ledger.tables_to_purge().await? {
+            self.lake.purge(&row.def).await?;
+            self.lake
+                .storage
+                .delete(self.ledger.id_run_objects(row.def.id).await?.into_iter().map(ids::path).collect())
+                .await?;
+            self.ledger.mark_purged(row.def.id).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! Keeps each id conflict as a dead letter, once, however often its publish is tried.
+//!
+//! The ledger treats a table's conflicts as a source shard whose positions are places.
+
+use anyhow::Result;
+use bytes::Bytes;
+use freshet_decode::{DeadLetter, DeadLetters, Rows, rebuild_event};
+use freshet_lake::Superseded;
+use freshet_ledger::{Checkpoint, Refused};
+use freshet_model::batch::SourceRange;
+use freshet_model::compute::compute;
+use freshet_model::dead_letter::{Reason, Rejection};
+use freshet_model::segment::{Place, SliceEntry};
+use freshet_model::table::DEAD_LETTERS_ID;
+use freshet_storage::segment::{self, Footer};
+use itertools::Itertools;
+use std::sync::Arc;
+use uuid::Uuid;
+
+use crate::Site;
+use crate::fresh::{CONFLICT, FreshRows};
+use crate::parts::Part;
+use crate::slices::{self, Section};
+
+impl Site {
+    /// Returns the place of the last segment of dead letters that this made.
+    pub(crate) async fn store_conflicts(&self, fresh: &Arc<FreshRows>) -> Result<Option<Place>> {
+        if !fresh.fates.contains(&CONFLICT) {
+            return Ok(None);
+        }
+        let shard = format!("conflicts/{}", fresh.def.id);
+        let mut done =
+            self.ledger.ranges(&shard).await?.last().and_then(|range| range.last.offset()).unwrap_or(0);
+        let selections = fresh.select(&Part { hours: CONFLICT..=CONFLICT, slices: 0..fresh.slices.len() });
+        let place_of = |slice: usize| fresh.slices[slice].segment.place as u64;
+        let by_segment = selections
+            .into_iter()
+            .filter(|selection| place_of(selection.slice) > done)
+            .into_group_map_by(|selection| place_of(selection.slice));
+        let mut last_made = None;
+        for (place, selections) in by_segment.into_iter().sorted_by_key(|(place, _)| *place) {
+            let chosen = selections.iter().map(|selection| &fresh.slices[selection.slice]).collect_vec();
+            let wholes = slices::read(&self.lake.storage, &chosen, Section::Whole).await?;
+            let origins = segment::read_footer(&self.lake.storage, chosen[0].segment.object).await?.origins;
+            let (fresh, mut letters) = (fresh.clone(), DeadLetters::new(self.lake.env.now()));
+            let letters = compute(move || {
+                let (def, arrow) = (&fresh.def, fresh.def.schema.to_arrow());
+                let detail = format!(
+                    "table {} has another event with this {} in the same hour",
+                    def.name, def.keys.id_field
+                );
+                let rejection = &Rejection::new(Reason::IdConflict, detail);
+                for (selection, whole) in selections.iter().zip(wholes) {
+                    let slice = &fresh.slices[selection.slice];
+                    let (keys, columns) = whole.split_at(whole.len() - slice.entry.column_bytes as usize);
+                    let (keys, mut rows) = (slice.keys(keys)?.collect_vec(), Rows::new(&def.schema, 0));
+                    rows.load(slice.columns(columns)?, &selection.rows)?;
+                    let batch = rows.into_arrow(&arrow)?;
+                    for (row, number) in selection.rows.iter().cloned().flatten().enumerate() {
+                        let (event, origin) =
+                            (rebuild_event(&def.schema, &batch, row), origins.of(keys[number].record));
+                        letters.push(&DeadLetter {
+                            rejection,
+                            origin,
+                            event_type: Some(&def.event_type),
+                            record: event.as_bytes(),
+                        });
+                    }
+                }
+                anyhow::Ok(letters.finish())
+            });
+            let entry = |entry| SliceEntry { table: DEAD_LETTERS_ID, schema_version: 1, ..entry };
+            let slices = letters
+                .await?
+                .into_iter()
+                .map(|slice| (entry(slice.entry), Bytes::from(slice.bytes)))
+                .collect();
+            let range = SourceRange { shard: shard.clone(), after: done.into(), last: place.into() };
+            last_made = Some(self.commit_letters(slices, range).await?);
+            done = place;
+        }
+        Ok(last_made)
+    }
+
+    async fn commit_letters(&self, slices: Vec<(SliceEntry, Bytes)>, range: SourceRange) -> Result<Place> {
+        let mut footer = Footer { id: self.lake.env.new_id(), ranges: vec![range], ..Footer::default() };
+        let path = segment::path(footer.id);
+        self.lake.storage.put(&path, segment::build(slices, &mut footer)?).await?;
+        let Footer { id, ranges, directory, .. } = footer;
+        match self
+            .ledger
+            .commit(&Checkpoint { segment: id, writer: Uuid::nil(), directory, ranges, marks: Vec::new() })
+            .await
+        {
+            Err(error) if error.is::<Refused>() => {
+                self.lake.storage.delete(vec![path]).await.and(Err(Superseded.into()))
+            }
+            result => result,
+        }
+    }
+}

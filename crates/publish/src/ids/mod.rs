@@ -1,0 +1,39 @@
+//! Which ids a table holds in each hour, kept on storage so that an hour may hold billions.
+//!
+//! Each publish adds one sorted run per hour, and runs of like size are merged. The published id
+//! column is the truth: a run that is lost or damaged is made again from it.
+
+mod format;
+mod merge;
+mod rebuild;
+mod search;
+
+use bytemuck::{Pod, Zeroable};
+use freshet_model::segment::IdHash;
+use freshet_storage::Path;
+use uuid::Uuid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct IdEntry {
+    pub id: IdHash,
+    /// A hash of the stored copy's bytes, or [`UNKNOWN_CONTENT`].
+    pub content: u64,
+}
+
+/// No record hashes to this, so no copy of such an id counts as identical.
+const UNKNOWN_CONTENT: u64 = 0;
+
+/// The table has the id of the key at this position.
+pub struct Known {
+    pub key: usize,
+    pub content: u64,
+}
+
+pub fn folder() -> Path {
+    "ids".into()
+}
+
+pub fn path(object: Uuid) -> Path {
+    folder().join(object.to_string())
+}

@@ -1,0 +1,106 @@
+//! Looks sorted ids up in runs, reading only the blocks where they would be.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use freshet_lake::{Superseded, Table};
+use freshet_model::compute::compute;
+use freshet_model::segment::{IdRun, RowKey};
+use freshet_model::table::TableDef;
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+use super::Known;
+use super::format::{Damaged, RunReader};
+use crate::Site;
+
+const BLOCKS_AT_ONCE: usize = 128;
+
+impl Site {
+    /// Of each id in `keys` that the runs hold, its first position there, in order.
+    pub(crate) async fn find_ids(
+        &self,
+        def: &Arc<TableDef>,
+        table: &Table,
+        runs: &[IdRun],
+        keys: &Arc<Vec<RowKey>>,
+    ) -> Result<Vec<Known>> {
+        let searches = stream::iter(runs.to_vec())
+            .map(|run| search(RunReader { storage: &self.lake.storage, run }, keys));
+        match searches
+            .buffered(self.budget.lanes)
+            .try_concat()
+            .await
+            .map_err(anyhow::Error::downcast::<Damaged>)
+        {
+            Ok(mut known) => {
+                // An id may be in several runs, and a rebuilt one does not know its content.
+                known.sort_unstable_by_key(|known| (known.key, std::cmp::Reverse(known.content)));
+                known.dedup_by_key(|known| known.key);
+                Ok(known)
+            }
+            Err(Ok(Damaged(run))) => {
+                self.rebuild_hour(def, table, run.hour).await?;
+                Err(Superseded.into())
+            }
+            Err(Err(error)) => Err(error),
+        }
+    }
+}
+
+async fn search(reader: RunReader<'_>, keys: &Arc<Vec<RowKey>>) -> Result<Vec<Known>> {
+    let firsts = reader.first_prefixes().await?;
+    // Ids with one prefix may straddle two blocks, so both ends are inclusive.
+    let keys_for = |block: usize| {
+        let last = firsts.get(block + 1).copied().unwrap_or(u64::MAX);
+        keys.partition_point(|key| key.id[0] < firsts[block])..keys.partition_point(|key| key.id[0] <= last)
+    };
+    let wanted: Vec<(usize, Range<usize>)> = (0..firsts.len())
+        .map(|block| (block, keys_for(block)))
+        .filter(|(_, keys)| !keys.is_empty())
+        .collect();
+    let mut known = Vec::new();
+    for wanted in wanted.chunks(BLOCKS_AT_ONCE) {
+        let sections =
+            reader.read(&wanted.iter().map(|(block, _)| reader.prefixes(*block)).collect_vec()).await?;
+        let (wanted, probes) = (wanted.to_vec(), keys.clone());
+        let matches = compute(move || {
+            let blocks = wanted.into_iter().zip(sections).map(|((block, range), section)| {
+                Ok((block, matching_prefixes(section.words()?, &probes, range)))
+            });
+            blocks.filter_ok(|(_, pairs)| !pairs.is_empty()).collect::<Result<Vec<_>, Damaged>>()
+        });
+        let matches = matches.await?;
+        let rests = reader.read(&matches.iter().map(|(block, _)| reader.rests(*block)).collect_vec()).await?;
+        for ((_, pairs), rests) in matches.into_iter().zip(rests) {
+            let (rests, _) = rests.words()?.as_chunks();
+            for (key, slot) in pairs {
+                let [suffix, content] = rests[slot].map(u64::from_le_bytes);
+                let is_first_copy = key == 0 || keys[key - 1].id != keys[key].id;
+                known.extend((suffix == keys[key].id[1] && is_first_copy).then_some(Known { key, content }));
+            }
+        }
+    }
+    Ok(known)
+}
+
+/// Pairs of a position in `keys` and a slot of the block that have the same prefix.
+fn matching_prefixes(block: &[[u8; 8]], keys: &[RowKey], range: Range<usize>) -> Vec<(usize, usize)> {
+    let prefix = |slot: usize| u64::from_le_bytes(block[slot]);
+    let (mut pairs, mut slot) = (Vec::new(), 0);
+    for key in range {
+        let wanted = keys[key].id[0];
+        // Counting eight at a time has no branch to guess wrong.
+        loop {
+            let ahead = &block[slot..block.len().min(slot + 8)];
+            let smaller = ahead.iter().filter(|word| u64::from_le_bytes(**word) < wanted).count();
+            slot += smaller;
+            if smaller < 8 {
+                break;
+            }
+        }
+        pairs.extend((slot..block.len()).take_while(|&slot| prefix(slot) == wanted).map(|slot| (key, slot)));
+    }
+    pairs
+}

@@ -1,0 +1,70 @@
+//! Checks that a table and the ledger tell the same story before anything is built on either.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use freshet_lake::{Table, TableName};
+use freshet_ledger::TableRow;
+use freshet_model::segment::Place;
+use uuid::Uuid;
+
+use crate::Site;
+
+/// One of them was restored or rolled back. Going on would lose or double rows, so the table stops,
+/// and so does all clean-up.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{problem}. Nothing more is published to it and nothing is cleaned up. {remedy}, or give the table up with `freshet drop {name} --yes`"
+)]
+pub struct Mismatch {
+    name: String,
+    problem: String,
+    remedy: String,
+}
+
+const RESTORE_TOGETHER: &str = "Restore ledger.db, catalog.db and the warehouse from one moment";
+
+impl Site {
+    /// Loads tables, each checked against the ledger's row for it. The rows must have been read first.
+    pub(crate) async fn load_checked(&self, rows: &[&TableRow]) -> Result<Vec<Result<Option<Table>>>> {
+        let names: Vec<_> = rows.iter().map(|row| TableName::of(&row.def)).collect();
+        let tables = self.lake.load_all(&names).await?;
+        let places: Vec<Place> = tables.iter().flatten().flatten().map(|table| table.stamp.place).collect();
+        let segments =
+            if places.is_empty() { HashMap::new() } else { self.ledger.segment_ids(&places).await? };
+        let checked = rows.iter().zip(tables).map(|(row, table)| {
+            let table = table?;
+            if let Some((problem, remedy)) = self.disagreement(row, table.as_ref(), &segments) {
+                return Err(Mismatch { name: row.def.name.clone(), problem, remedy }.into());
+            }
+            Ok(table)
+        });
+        Ok(checked.collect())
+    }
+
+    fn disagreement(
+        &self,
+        row: &TableRow,
+        table: Option<&Table>,
+        segments: &HashMap<Place, Uuid>,
+    ) -> Option<(String, String)> {
+        let restore = |problem: &str| Some((problem.to_owned(), RESTORE_TOGETHER.to_owned()));
+        let Some(table @ Table { stamp, .. }) = table else {
+            return restore("the ledger says that it was published, but the catalog lacks it")
+                .filter(|_| row.published > 0);
+        };
+        if stamp.ledger != self.ledger.id() || stamp.table != row.def.id {
+            restore("the table of that name in the catalog was made under another ledger")
+        } else if segments.get(&stamp.place) != Some(&stamp.segment) {
+            restore("it holds rows that the ledger does not know, so the ledger is an older copy")
+        } else if stamp.place < row.published {
+            restore("it lacks rows that the ledger says were published, so the catalog is an older copy")
+        } else {
+            let snapshot = table.lost_snapshot()?;
+            Some((
+                "another engine has rolled it back".to_owned(),
+                format!("Make snapshot {snapshot} current again"),
+            ))
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Gets one table's publish ready: all of its files written, and nothing committed.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use freshet_lake::data::{DataWriter, Layout, RowGroup, RowGroupEncoder};
+use freshet_lake::{Change, DataFile, Stamp, Superseded, Table};
+use freshet_ledger::{Dropped, Verdicts};
+use freshet_model::compute::{Task, compute};
+use freshet_model::segment::{IdRun, Place};
+use freshet_model::table::TableDef;
+use freshet_storage::Staging;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::Site;
+use crate::fresh::FreshRows;
+use crate::parts::{Part, PartReader};
+use crate::slices::SliceRef;
+
+pub struct Prepared {
+    pub change: Change,
+    pub verdicts: Verdicts,
+    /// Holds the new id runs, which stay even if the commit fails.
+    pub ids: Staging,
+    /// The runs of the hours that gain ids, the new ones included.
+    pub runs: Vec<IdRun>,
+    /// The place of the last segment of dead letters made on the way.
+    pub letters: Option<Place>,
+}
+
+impl Site {
+    /// `slices` are whole segments' worth, and come next after the place of `table`.
+    pub(crate) async fn prepare(
+        self,
+        def: Arc<TableDef>,
+        mut table: Option<Table>,
+        slices: Vec<SliceRef>,
+    ) -> Result<Prepared> {
+        if let Some(published) = table.take() {
+            ensure!(published.stamp.schema_version <= def.version, Superseded);
+            table = Some(self.restitch(&def, published).await?);
+        }
+        let last = slices[slices.len() - 1].segment.clone();
+        let mut stamp = Stamp {
+            ledger: self.ledger.id(),
+            table: def.id,
+            place: last.place,
+            segment: last.id,
+            schema_version: def.version,
+            ..table.as_ref().map(|table| table.stamp).unwrap_or_default()
+        };
+        let (fresh, new_ids) = self.fresh_rows(&def, table.as_ref(), slices).await?;
+        let fresh = Arc::new(fresh);
+        let letters = self.store_conflicts(&fresh).await?;
+
+        let mut dropped = Vec::new();
+        for (index, SliceRef { segment, .. }) in fresh.slices.iter().enumerate() {
+            let from_slice = fresh.dropped_from(index);
+            stamp.duplicates += from_slice.duplicates;
+            stamp.conflicts += from_slice.conflicts;
+            dropped.extend((from_slice != Dropped::default()).then_some((
+                segment.place,
+                segment.writer,
+                from_slice,
+            )));
+        }
+        let (staging, ids) = (self.lake.storage.staging(), self.lake.storage.staging());
+        let written = tokio::join!(
+            self.write_runs(&ids, def.id, last.place, new_ids.by_hour),
+            self.write_files(&fresh, &staging)
+        );
+        let (runs, (added, rescued_values)) = match written {
+            (Ok(runs), Ok(files)) => (runs, files),
+            (Err(error), _) | (_, Err(error)) => {
+                staging.discard().await;
+                ids.discard().await;
+                return Err(error);
+            }
+        };
+        stamp.rescued_values += rescued_values;
+        let verdicts = Verdicts { table: def.id, place: last.place, runs: runs.clone(), dropped };
+        let change = Change { def, base: table, added, removed: Default::default(), stamp, staging };
+        Ok(Prepared { change, verdicts, ids, runs: [new_ids.earlier, runs].concat(), letters })
+    }
+
+    /// Returns the files, and how many rescued values they hold.
+    async fn write_files(&self, fresh: &Arc<FreshRows>, staging: &Staging) -> Result<(Vec<DataFile>, u64)> {
+        let layout = Layout::new(&fresh.def.schema)?;
+        let (mut writer, mut rescued_values) =
+            (DataWriter::new(&self.lake, &fresh.def, layout.clone(), staging.clone()), 0);
+        let parts = stream::iter(fresh.parts(self.budget.part_bytes));
+        let mut encoded = parts
+            .map(|part| Task::spawn(self.clone().encode(fresh.clone(), layout.clone(), part)))
+            .buffered(self.budget.lanes + 1);
+        while let Some(part) = encoded.try_next().await? {
+            rescued_values += part.rescued_values;
+            for group in part.groups {
+                writer.append(group).await?;
+            }
+        }
+        Ok((writer.finish().await?, rescued_values))
+    }
+
+    async fn encode(self, fresh: Arc<FreshRows>, layout: Arc<Layout>, part: Part) -> Result<EncodedPart> {
+        let (mut reader, mut encoded) =
+            (PartReader::new(fresh, layout.arrow.clone(), &part), EncodedPart::default());
+        while !reader.is_done() {
+            reader.read(&self.lake.storage).await?;
+            let layout = layout.clone();
+            let step = move || {
+                for (hour, rows) in reader.decode()? {
+                    encoded.rescued_values += freshet_decode::count_rescued(&rows);
+                    let open = RowGroupEncoder::extend(encoded.open.take(), &layout, hour, &rows)?;
+                    if reader.is_done() {
+                        encoded.groups.push(open.finish()?)
+                    } else {
+                        encoded.open = Some(open)
+                    }
+                }
+                anyhow::Ok((reader, encoded))
+            };
+            (reader, encoded) = compute(step).await?;
+        }
+        Ok(encoded)
+    }
+}
+
+#[derive(Default)]
+struct EncodedPart {
+    groups: Vec<RowGroup>,
+    open: Option<RowGroupEncoder>,
+    rescued_values: u64,
+}

@@ -1,0 +1,112 @@
+//! SQL over Freshet's tables, by DataFusion. A table is loaded only when a query names it.
+
+mod bounds;
+mod catalog;
+mod headings;
+mod nested;
+mod prune;
+mod row_groups;
+mod scan;
+mod system;
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
+use datafusion::error::DataFusionError;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
+use datafusion::sql::parser::{DFParser, Statement};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use freshet_lake::Lake;
+use freshet_ledger::Ledger;
+use freshet_model::table::{EVENTS_NAMESPACE, SYSTEM_NAMESPACE};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+
+use crate::catalog::{EventTables, SystemTables, Tables};
+
+const CATALOG: &str = "freshet";
+
+pub struct Engine {
+    context: SessionContext,
+    tables: Tables,
+}
+
+pub struct Query(Statement);
+
+pub struct Answer {
+    pub schema: SchemaRef,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+/// Splits text into its statements.
+pub fn parse(sql: &str) -> Result<Vec<Query>> {
+    Ok(DFParser::parse_sql(sql).map_err(reword)?.into_iter().map(Query).collect())
+}
+
+/// Whether the text ends with a semicolon that is in no string or comment.
+pub fn is_complete(sql: &str) -> bool {
+    let tokens = Tokenizer::new(&GenericDialect, sql).tokenize().unwrap_or_default();
+    tokens.iter().rfind(|token| !matches!(token, Token::Whitespace(_))) == Some(&Token::SemiColon)
+}
+
+impl Engine {
+    /// Sorts, joins and aggregates spill to disk or fail rather than use more than `memory_bytes`.
+    pub fn new(ledger: Ledger, lake: Lake, memory_bytes: usize) -> Result<Self> {
+        let runtime = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes)))
+            .build_arc()?;
+        runtime.register_object_store(scan::store_url().as_ref(), lake.storage.object_store());
+        let mut config = SessionConfig::new()
+            .with_default_catalog_and_schema(CATALOG, EVENTS_NAMESPACE)
+            .with_information_schema(true);
+        config.options_mut().execution.time_zone = Some("UTC".into());
+        let context = SessionContext::new_with_config_rt(config, runtime);
+        let (catalog, tables) = (MemoryCatalogProvider::new(), Tables::new(ledger, lake));
+        catalog.register_schema(EVENTS_NAMESPACE, Arc::new(EventTables(tables.clone())))?;
+        catalog.register_schema(SYSTEM_NAMESPACE, Arc::new(SystemTables(tables.clone())))?;
+        context.register_catalog(CATALOG, Arc::new(catalog));
+        Ok(Self { context, tables })
+    }
+
+    /// Runs a statement that changes no data.
+    pub async fn run(&self, Query(statement): Query) -> Result<Answer> {
+        let (state, text) = (self.context.state(), statement.to_string());
+        let references = state.resolve_table_references(&statement).map_err(reword)?;
+        if references.iter().any(|table| table.schema() == Some("information_schema")) {
+            self.tables.refresh_names().await?;
+        }
+        let execute = async {
+            let plan = state.statement_to_plan(statement).await?;
+            SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).verify_plan(&plan)?;
+            self.context.execute_logical_plan(plan).await?.execute_stream().await
+        };
+        let stream = execute.await.map_err(reword)?;
+        let schema = headings::tidy(&stream.schema(), &text);
+        let renamed = schema.clone();
+        let batches = stream.map_err(reword).map(move |batch| headings::rename(batch?, &renamed));
+        Ok(Answer { schema, batches: batches.boxed() })
+    }
+}
+
+/// DataFusion's errors already hold their causes' text.
+fn reword(error: DataFusionError) -> anyhow::Error {
+    match error.find_root() {
+        DataFusionError::External(cause) => anyhow!("{cause:#}"),
+        DataFusionError::Plan(message)
+            if message.starts_with("table '") && message.ends_with("not found") =>
+        {
+            anyhow!("{}; `freshet tables` lists the tables", message.replace("freshet.events.", ""))
+        }
+        root => anyhow!("{}", root.strip_backtrace()),
+    }
+}
+
+fn external(error: anyhow::Error) -> DataFusionError {
+    DataFusionError::External(format!("{error:#}").into())
+}

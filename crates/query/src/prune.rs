@@ -1,0 +1,127 @@
+//! Decides from bounds alone where a filter cannot match, for nested fields as for plain columns.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, UInt64Array};
+use arrow::datatypes::Schema as ArrowSchema;
+use datafusion::catalog::Session;
+use datafusion::common::pruning::PruningStatistics;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::Expr;
+use datafusion::physical_optimizer::pruning::PruningPredicate;
+use datafusion::scalar::ScalarValue;
+use freshet_model::schema::{Field, Kind};
+
+use crate::bounds::Bounds;
+
+/// One of the conditions that a row must meet, over columns named by their dotted paths.
+pub struct Condition {
+    predicate: PruningPredicate,
+    pub fields: HashMap<String, Field>,
+}
+
+/// The field that `expr` reads, if it is a column or a chain of struct members, and its path.
+fn resolve<'f>(expr: &Expr, columns: &'f [Field]) -> Option<(String, &'f Field)> {
+    match expr {
+        Expr::Column(column) => {
+            columns.iter().find(|field| field.name == column.name).map(|field| (field.name.clone(), field))
+        }
+        Expr::ScalarFunction(call) if call.name() == "get_field" => {
+            let (base, names) = call.args.split_first()?;
+            names.iter().try_fold(resolve(base, columns)?, |(path, parent), name| {
+                let (Kind::Struct(members), name) = (&parent.kind, name.as_literal()?.try_as_str()??) else {
+                    return None;
+                };
+                Some((format!("{path}.{name}"), members.iter().find(|member| member.name == name)?))
+            })
+        }
+        _ => None,
+    }
+}
+
+impl Condition {
+    /// None if bounds say nothing about `filter`.
+    pub fn new(filter: &Expr, columns: &[Field], session: &dyn Session) -> Option<Self> {
+        let mut fields = HashMap::new();
+        let flatten = |expr: Expr| {
+            let Some((path, field)) = resolve(&expr, columns) else { return Ok(Transformed::no(expr)) };
+            fields.insert(path.clone(), field.clone());
+            Ok(Transformed::new(Expr::Column(Column::new_unqualified(path)), true, TreeNodeRecursion::Jump))
+        };
+        let flat = filter.clone().transform_down(flatten).ok()?.data;
+        let schema = Arc::new(ArrowSchema::new(
+            fields.iter().map(|(path, field)| field.to_arrow().with_name(path)).collect::<Vec<_>>(),
+        ));
+        let physical = session.create_physical_expr(flat, &DFSchema::try_from(schema.clone()).ok()?).ok()?;
+        let predicate = PruningPredicate::try_new(physical, schema).ok()?;
+        (!predicate.always_true()).then_some(Self { predicate, fields })
+    }
+
+    pub fn reads_nested_field(&self) -> bool {
+        self.fields.keys().any(|path| path.contains('.'))
+    }
+}
+
+/// For each container, whether some row of it might meet every condition. `rows` holds their sizes.
+pub fn may_match<'c>(
+    conditions: impl IntoIterator<Item = &'c Condition>,
+    rows: &[Option<u64>],
+    bounds: &dyn Fn(&Field, usize) -> Bounds,
+) -> Vec<bool> {
+    let mut matches = vec![true; rows.len()];
+    for Condition { predicate, fields } in conditions {
+        let bounds = fields.iter().map(|(path, field)| {
+            (path.as_str(), (field, (0..rows.len()).map(|index| bounds(field, index)).collect()))
+        });
+        // Not knowing only costs time.
+        let verdicts = predicate.prune(&Containers { rows, bounds: bounds.collect() }).unwrap_or_default();
+        matches.iter_mut().zip(verdicts).for_each(|(matches, verdict)| *matches &= verdict);
+    }
+    matches
+}
+
+struct Containers<'a> {
+    rows: &'a [Option<u64>],
+    bounds: HashMap<&'a str, (&'a Field, Vec<Bounds>)>,
+}
+
+impl Containers<'_> {
+    fn values(&self, column: &Column, pick: fn(&Bounds) -> &Option<ScalarValue>) -> Option<ArrayRef> {
+        let (field, bounds) = self.bounds.get(column.name())?;
+        let unknown = ScalarValue::try_from(field.to_arrow().data_type()).ok()?;
+        ScalarValue::iter_to_array(
+            bounds.iter().map(|bounds| pick(bounds).clone().unwrap_or_else(|| unknown.clone())),
+        )
+        .ok()
+    }
+}
+
+impl PruningStatistics for Containers<'_> {
+    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.values(column, |bounds| &bounds.min)
+    }
+
+    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.values(column, |bounds| &bounds.max)
+    }
+
+    fn num_containers(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
+        Some(Arc::new(
+            self.bounds.get(column.name())?.1.iter().map(|bounds| bounds.nulls).collect::<UInt64Array>(),
+        ))
+    }
+
+    fn row_counts(&self) -> Option<ArrayRef> {
+        Some(Arc::new(self.rows.iter().collect::<UInt64Array>()))
+    }
+
+    fn contained(&self, _column: &Column, _values: &HashSet<ScalarValue>) -> Option<BooleanArray> {
+        None
+    }
+}

@@ -1,0 +1,130 @@
+//! One snapshot of a table, as DataFusion scans it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Statistics;
+use datafusion::common::stats::Precision;
+use datafusion::datasource::file_format::FileFormat;
+use datafusion::datasource::file_format::parquet::ParquetFormat;
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
+use datafusion::error::Result;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::empty::EmptyExec;
+use freshet_lake::data::read_footer;
+use freshet_lake::{DataFile, Table};
+use freshet_model::schema::{Field, Schema};
+use freshet_storage::Storage;
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+use crate::bounds::Bounds;
+use crate::external;
+use crate::nested::MemberAdapterFactory;
+use crate::prune::{Condition, may_match};
+use crate::row_groups::access_plan;
+
+pub fn store_url() -> ObjectStoreUrl {
+    ObjectStoreUrl::parse("freshet://data").expect("a valid URL")
+}
+
+pub struct IcebergTable {
+    storage: Storage,
+    /// None until something is published.
+    table: Option<Table>,
+    columns: Vec<Field>,
+    arrow: SchemaRef,
+}
+
+impl fmt::Debug for IcebergTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("IcebergTable").field(&self.table.as_ref().map(Table::location)).finish()
+    }
+}
+
+impl IcebergTable {
+    pub fn new(storage: Storage, table: Option<Table>, schema: Schema) -> Self {
+        Self { storage, table, columns: schema.columns(), arrow: schema.to_arrow() }
+    }
+
+    async fn matching_files(&self, conditions: &[Condition]) -> anyhow::Result<Vec<DataFile>> {
+        let Some(table) = &self.table else { return Ok(Vec::new()) };
+        let by_hours = |hours: &[_]| {
+            may_match(conditions, &vec![None; hours.len()], &|field, index| {
+                Bounds::of_hours(field, hours[index])
+            })
+        };
+        let files = table.files_in(&self.storage, by_hours).await?;
+        let rows = files.iter().map(|file| Some(file.record_count())).collect_vec();
+        let matches = may_match(conditions, &rows, &|field, index| Bounds::of_file(field, &files[index]));
+        let matching = files.into_iter().zip(matches).filter_map(|(file, matches)| matches.then_some(file));
+        // Names begin with the hour and go on with the time of writing.
+        Ok(matching.sorted_by(|a, b| a.file_path().cmp(b.file_path())).collect())
+    }
+
+    async fn to_scan(&self, file: DataFile, nested: &[&Condition]) -> anyhow::Result<PartitionedFile> {
+        let mut scan = PartitionedFile::new("", file.file_size_in_bytes());
+        scan.object_meta.location = self.storage.path_of(file.file_path())?;
+        if !nested.is_empty() {
+            scan = scan.with_extension(access_plan(&read_footer(&self.storage, &file).await?, nested));
+        }
+        Ok(scan)
+    }
+}
+
+#[async_trait]
+impl TableProvider for IcebergTable {
+    fn schema(&self) -> SchemaRef {
+        self.arrow.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let conditions =
+            filters.iter().filter_map(|filter| Condition::new(filter, &self.columns, session)).collect_vec();
+        let files = self.matching_files(&conditions).await.map_err(external)?;
+        if files.is_empty() {
+            return Ok(Arc::new(EmptyExec::new(datafusion::common::project_schema(
+                &self.arrow,
+                projection,
+            )?)));
+        }
+        let nested = conditions.iter().filter(|condition| condition.reads_nested_field()).collect_vec();
+        let rows = Precision::Exact(files.iter().map(DataFile::record_count).sum::<u64>() as usize);
+        let statistics = Statistics::new_unknown(&self.arrow).with_num_rows(if filters.is_empty() {
+            rows
+        } else {
+            rows.to_inexact()
+        });
+        let scans = files.into_iter().map(|file| self.to_scan(file, &nested)).collect_vec();
+        let scans: Vec<_> = stream::iter(scans).buffered(8).try_collect().await.map_err(external)?;
+        let config =
+            FileScanConfigBuilder::new(store_url(), Arc::new(ParquetSource::new(self.arrow.clone())))
+                .with_file_groups(vec![FileGroup::new(scans)])
+                .with_statistics(statistics)
+                .with_projection_indices(projection.cloned())?
+                .with_limit(limit)
+                .with_expr_adapter(Some(Arc::new(MemberAdapterFactory)));
+        let options = session.default_table_options().parquet;
+        ParquetFormat::new().with_options(options).create_physical_plan(session, config.build()).await
+    }
+}

@@ -1,0 +1,341 @@
+//! Reads files and pipes into batches, a step at a time.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use freshet_model::batch::{Batch, FileMark, Framing, Piece, SourceRange};
+use freshet_model::env::SharedEnv;
+
+use crate::content::Content;
+use crate::frame::{Shape, Window, value_length};
+use crate::inputs::Input;
+use crate::resume::{Consumed, HEAD_BYTES, Heads, find_mark, is_last_of_shard};
+
+/// Small enough to be framed and hashed while it is still in the processor's cache.
+const STEP_BYTES: usize = 256 << 10;
+/// Records from a pipe wait at most about this long for their checkpoint.
+const PIPE_DELAY: Duration = Duration::from_millis(250);
+/// A batch of smaller records is full by their number.
+const SMALL_RECORD_BYTES: usize = 96;
+
+pub struct FileOptions {
+    /// Ignore what earlier runs stored.
+    pub again: bool,
+    /// The field flags of this run; a file read with others is not silently skipped.
+    pub flags: String,
+    pub batch_bytes: usize,
+    pub event_bytes: usize,
+    /// Bytes taken from the inputs so far.
+    pub progress: Arc<AtomicU64>,
+    pub env: SharedEnv,
+}
+
+#[derive(Debug)]
+pub enum FileOutcome {
+    Read {
+        continued: bool,
+    },
+    /// All of it was stored before.
+    Skipped {
+        has_events: bool,
+    },
+    Empty,
+    /// Records before the fault, if any, were handed on.
+    Failed(anyhow::Error),
+}
+
+/// The pipeline takes no more batches.
+#[derive(Debug)]
+struct Stopped;
+
+impl std::fmt::Display for Stopped {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the pipeline has stopped")
+    }
+}
+
+/// Reads the inputs in turn until `send` refuses a batch. `stored_marks` looks marks up by head.
+pub fn read_files(
+    inputs: &[Input],
+    options: &FileOptions,
+    stored_marks: &dyn Fn(&[i64]) -> Result<Vec<FileMark>>,
+    send: &dyn Fn(Batch) -> bool,
+) -> Vec<FileOutcome> {
+    let mut reader =
+        Reader { options, stored_marks, send, batch: Batch::default(), own_marks: HashMap::new() };
+    let (mut outcomes, mut done_before) = (Vec::new(), 0);
+    for (number, input) in inputs.iter().enumerate() {
+        match reader.read(number, input, done_before) {
+            Err(error) if error.is::<Stopped>() => return outcomes,
+            outcome => outcomes.push(outcome.unwrap_or_else(FileOutcome::Failed)),
+        }
+        done_before += input.size.unwrap_or(0);
+    }
+    drop(reader.flush(reader.batch.bytes.len()));
+    outcomes
+}
+
+struct Reader<'a> {
+    options: &'a FileOptions,
+    stored_marks: &'a dyn Fn(&[i64]) -> Result<Vec<FileMark>>,
+    send: &'a dyn Fn(Batch) -> bool,
+    batch: Batch,
+    /// Marks of this run by head; the ledger may not have them yet.
+    own_marks: HashMap<i64, Vec<FileMark>>,
+}
+
+/// One input, as far as it has been framed.
+struct OpenInput {
+    number: usize,
+    name: String,
+    content: Content,
+    /// The shard and heads of a file that can be read again.
+    identity: Option<(String, Heads)>,
+    consumed: Consumed,
+    framing: Framing,
+    has_events: bool,
+    /// The offset in the batch's bytes that `consumed` has reached.
+    at: usize,
+    /// Where the piece being filled began: in the text, and among the batch's records.
+    piece_start: (u64, usize),
+    /// Some piece was handed on, in this run or before.
+    is_accepted: bool,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, number: usize, input: &Input, done_before: u64) -> Result<FileOutcome> {
+        let mut open = self.open(number, input, done_before)?;
+        let start = open.consumed.length;
+        let result = self.read_records(&mut open);
+        self.batch.bytes.truncate(open.at);
+        result?;
+        Ok(match (open.piece_start.0 > start, start > 0) {
+            (true, continued) => FileOutcome::Read { continued },
+            (false, true) => FileOutcome::Skipped { has_events: open.has_events },
+            (false, false) => FileOutcome::Empty,
+        })
+    }
+
+    fn open(&mut self, number: usize, input: &Input, done_before: u64) -> Result<OpenInput> {
+        let name = input.name();
+        let unreadable = || format!("cannot read {name}");
+        let open_content =
+            || Content::open(input, &self.options.progress, done_before).with_context(unreadable);
+        let (mut content, mut consumed) = (open_content()?, Consumed::default());
+        let (mut identity, mut resumed) = (None, None);
+        if input.size.is_some() && !content.peek(1).with_context(unreadable)?.is_empty() {
+            let heads = Heads::of(content.peek(HEAD_BYTES).with_context(unreadable)?);
+            let own: Vec<_> = heads.0.iter().filter_map(|head| self.own_marks.get(head)).flatten().collect();
+            let mut marks = (self.stored_marks)(&heads.0)?;
+            marks.retain(|stored| {
+                !own.iter().any(|own| (&own.shard, own.length) == (&stored.shard, stored.length))
+            });
+            let first_trusted = if self.options.again { marks.len() } else { 0 };
+            marks.extend(own.into_iter().cloned());
+            let mark =
+                find_mark(&marks[first_trusted..], &mut content, &mut consumed).with_context(unreadable)?;
+            if let Some(mark) = mark {
+                ensure!(
+                    mark.flags == self.options.flags,
+                    "{name} was already loaded with {}. To load it with other fields, remove the tables it made \
+                     (`freshet drop TABLE --yes`) and add --again",
+                    mark.flags
+                );
+            }
+            if consumed.length > mark.map_or(0, |mark| mark.length) {
+                (content, consumed) = (open_content()?, Consumed::default());
+                let is_unchanged = mark.map_or(Ok(true), |mark| consumed.reach(&mut content, mark));
+                ensure!(is_unchanged.with_context(unreadable)?, "{name} changed while it was being read");
+            }
+            // Two processes that start on one file name the same shard, so the ledger refuses one.
+            let new_shard =
+                || format!("file/{:x}/{}/{}", heads.for_mark(u64::MAX), consumed.length, marks.len());
+            let shard = mark
+                .filter(|mark| is_last_of_shard(mark, &marks))
+                .map_or_else(new_shard, |mark| mark.shard.clone());
+            (identity, resumed) = (Some((shard, heads)), mark.map(|mark| (mark.framing, mark.has_events)));
+        }
+        let (framing, has_events) = resumed.unwrap_or_default();
+        let (at, piece_start) = (self.batch.bytes.len(), (consumed.length, self.batch.records.len()));
+        Ok(OpenInput {
+            number,
+            name,
+            content,
+            identity,
+            consumed,
+            framing,
+            has_events,
+            at,
+            piece_start,
+            is_accepted: resumed.is_some(),
+        })
+    }
+
+    fn read_records(&mut self, open: &mut OpenInput) -> Result<()> {
+        let mut deadline = open.identity.is_none().then(|| Instant::now() + PIPE_DELAY);
+        loop {
+            let filled = self.fill(open, deadline);
+            let is_complete = matches!(filled, Ok(true));
+            let torn = self.frame(open, is_complete);
+            if is_complete || filled.is_err() {
+                self.close_piece(open, is_complete && torn.is_none(), false, torn.is_some())?;
+                if let Some((span, line, framing)) = torn {
+                    // A piece of its own, so that the file can go on from before it if it is completed.
+                    self.batch.origins.begin(&open.name);
+                    self.batch.push(span.clone(), line, false);
+                    open.consumed.add(&self.batch.bytes[open.at..span.end]);
+                    (open.at, open.framing) = (span.end, framing);
+                    self.close_piece(open, true, true, false)?;
+                }
+                return filled.map(drop).with_context(|| {
+                    format!("cannot read {} past line {}", open.name, open.framing.lines_before + 1)
+                });
+            }
+            let is_full = open.at + STEP_BYTES > self.options.batch_bytes
+                || self.batch.records.len() * SMALL_RECORD_BYTES > self.options.batch_bytes;
+            if is_full || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                // The end of the file may be all that is left, and the last mark should say so.
+                if open.identity.is_some() && open.content.peek(1).is_ok_and(<[u8]>::is_empty) {
+                    continue;
+                }
+                self.close_piece(open, false, false, false)?;
+                self.flush(open.at)?;
+                (open.at, open.piece_start.1) = (0, 0);
+                deadline = deadline.map(|_| Instant::now() + PIPE_DELAY);
+            }
+        }
+    }
+
+    /// Reads one step more, and says whether the input ended.
+    fn fill(&mut self, open: &mut OpenInput, deadline: Option<Instant>) -> io::Result<bool> {
+        let bytes = &mut self.batch.bytes;
+        bytes.reserve(self.options.batch_bytes.saturating_sub(bytes.len()));
+        // A long record is scanned again after each step, so the steps grow with it.
+        let end = bytes.len() + STEP_BYTES.max((bytes.len() - open.at) / 2);
+        let mut length = bytes.len();
+        let ended = loop {
+            if length == end || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                break Ok(false);
+            }
+            if length == bytes.len() {
+                // Room grows with the input, so that a small file costs little.
+                bytes.resize(
+                    end.min(length + 8192 + 4 * (length - open.at + open.consumed.length as usize)),
+                    0,
+                );
+            }
+            match open.content.read(&mut bytes[length..]) {
+                Ok(0) => break Ok(true),
+                Ok(count) => length += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::TimedOut && deadline.is_some() => {}
+                Err(error) => break Err(error),
+            }
+        };
+        bytes.truncate(length);
+        ended
+    }
+
+    /// Adds the whole records that have arrived, except a broken one that ends the input.
+    fn frame(
+        &mut self,
+        open: &mut OpenInput,
+        is_complete: bool,
+    ) -> Option<(std::ops::Range<usize>, u64, Framing)> {
+        let bytes = std::mem::take(&mut self.batch.bytes);
+        let window = Window { text: &bytes, is_complete, max_record: 2 * self.options.event_bytes };
+        let (mut at, mut framing, mut torn) = (open.at, open.framing, None);
+        self.batch.origins.begin(&open.name);
+        while let Some(frame) = window.next(at, &mut framing) {
+            if is_complete
+                && frame.shape == Shape::Broken
+                && bytes[frame.span.end..].trim_ascii_start().is_empty()
+            {
+                torn = Some((frame.span, frame.line, framing));
+                break;
+            }
+            (at, open.framing) = (frame.span.end, framing);
+            self.batch.push(frame.span, frame.line, frame.shape == Shape::Fragment);
+        }
+        if !is_complete && bytes.len() - at > window.max_record {
+            at = window.skip_separators(at, &mut open.framing);
+        }
+        open.consumed.add(&bytes[open.at..at]);
+        (open.at, self.batch.bytes) = (at, bytes);
+        torn
+    }
+
+    fn close_piece(
+        &mut self,
+        open: &mut OpenInput,
+        at_end: bool,
+        torn: bool,
+        more_follows: bool,
+    ) -> Result<()> {
+        let records = open.piece_start.1 as u32..self.batch.records.len() as u32;
+        if records.is_empty() {
+            return Ok(());
+        }
+        // A pipe's first lines may come long before its first event, and cannot be read again.
+        if !open.is_accepted
+            && (open.identity.is_some()
+                || at_end
+                || more_follows
+                || open.at + STEP_BYTES > self.options.batch_bytes)
+        {
+            self.refuse_unless_json(open, records.clone())?;
+        }
+        let (length, hash) = (open.consumed.length, open.consumed.hash.finish_128());
+        let (mut range, mut mark) = (None, None);
+        if let Some((shard, heads)) = &open.identity {
+            let (head, shard, flags) = (heads.for_mark(length), shard.clone(), self.options.flags.clone());
+            range = Some(SourceRange {
+                shard: shard.clone(),
+                after: open.piece_start.0.into(),
+                last: length.into(),
+            });
+            let new = FileMark {
+                head,
+                length,
+                hash,
+                shard,
+                framing: open.framing,
+                at_end,
+                torn,
+                has_events: open.has_events,
+                flags,
+            };
+            self.own_marks.entry(head).or_default().push(FileMark { has_events: true, ..new.clone() });
+            mark = Some(new);
+        }
+        self.batch.pieces.push(Piece { input: open.number, records, range, mark });
+        (open.piece_start, open.is_accepted) = ((length, self.batch.records.len()), true);
+        Ok(())
+    }
+
+    /// A file of another kind is refused at once, not stored as a mountain of dead letters.
+    fn refuse_unless_json(&mut self, open: &mut OpenInput, records: std::ops::Range<u32>) -> Result<()> {
+        let first = self.batch.record(records.start);
+        let is_object = |record: &[u8]| record.starts_with(b"{") && value_length(record).is_ok();
+        if first.starts_with(b"{") || records.clone().any(|index| is_object(self.batch.record(index))) {
+            return Ok(());
+        }
+        let shown: String =
+            String::from_utf8_lossy(&first[..first.len().min(200)]).chars().take(50).collect();
+        self.batch.truncate(records.start);
+        bail!("{} is not JSON events: it holds no JSON object, and begins with {shown:?}", open.name)
+    }
+
+    /// Hands on the batch, and starts the next with the bytes from `at` on.
+    fn flush(&mut self, at: usize) -> Result<()> {
+        let mut next = Batch::default();
+        next.bytes.reserve(self.options.batch_bytes);
+        next.bytes.extend_from_slice(&self.batch.bytes[at..]);
+        let batch = Batch { arrived_at: self.options.env.now(), ..std::mem::replace(&mut self.batch, next) };
+        if batch.records.is_empty() || (self.send)(batch) { Ok(()) } else { Err(anyhow::Error::msg(Stopped)) }
+    }
+}

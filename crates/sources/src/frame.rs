@@ -1,0 +1,283 @@
+//! Cuts JSON text into records: lines, array elements, pretty-printed or concatenated objects.
+//!
+//! Text that is no object becomes a record too, so that it is kept as a dead letter. It ends with
+//! its line, or with its indented block if it was pretty-printed, and so spares its neighbours.
+
+use std::ops::Range;
+
+use freshet_model::batch::Framing;
+use memchr::{memchr, memchr_iter, memrchr};
+use serde::de::IgnoredAny;
+
+use crate::scan::{Scanned, scan_line};
+
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+/// RFC 7464 puts this before each record.
+const RECORD_SEPARATOR: u8 = 0x1e;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// Balanced, though not yet checked.
+    Whole,
+    Broken,
+    /// Part of a record too large to hold.
+    Fragment,
+}
+
+pub struct Frame {
+    pub span: Range<usize>,
+    pub line: u64,
+    pub shape: Shape,
+}
+
+/// Some text that may go on.
+#[derive(Clone, Copy)]
+pub struct Window<'a> {
+    pub text: &'a [u8],
+    pub is_complete: bool,
+    /// An unfinished record of this size is cut into fragments.
+    pub max_record: usize,
+}
+
+/// The answer depends on text that has not arrived.
+struct NeedsMore;
+
+impl Window<'_> {
+    /// The next record from `at` on. `framing` moves only when there is one.
+    pub fn next(&self, at: usize, framing: &mut Framing) -> Option<Frame> {
+        let mut after = *framing;
+        let start = if after.oversize_indent.is_some() { at } else { self.skip_separators(at, &mut after) };
+        if start == self.text.len() {
+            return None;
+        }
+        let line = after.lines_before + 1;
+        let found = match after.oversize_indent.take() {
+            Some(indent) => self
+                .block_end(start, indent as usize)
+                .map(|end| (end, Shape::Fragment, false))
+                .map_err(|_| indent),
+            None => self.record_end(start, after.in_array).map_err(|_| self.indent_at(start) as u32),
+        };
+        let (end, shape, is_one_line) = match found {
+            Ok(found) => found,
+            Err(indent) if self.text.len() - start >= self.max_record => {
+                after.oversize_indent = Some(indent);
+                (start + self.max_record / 2, Shape::Fragment, false)
+            }
+            Err(_) => return None,
+        };
+        if !is_one_line {
+            after.lines_before += memchr_iter(b'\n', &self.text[start..end]).count() as u64;
+        }
+        *framing = after;
+        Some(Frame { span: start..end, line, shape })
+    }
+
+    /// Moves over what lies between records.
+    pub fn skip_separators(&self, mut at: usize, framing: &mut Framing) -> usize {
+        let lines_before = framing.lines_before;
+        loop {
+            match self.text[at..] {
+                [b'\n', ..] => framing.lines_before += 1,
+                [b'{', ..] => return at,
+                [b' ' | b'\r' | b'\t' | RECORD_SEPARATOR, ..] => {}
+                [b',', ..] if framing.in_array || framing.lines_before == lines_before => {}
+                [b']', ..] if framing.in_array => framing.in_array = false,
+                [b'[', ..] if !framing.in_array && self.opens_array(at, framing.lines_before == 0) => {
+                    framing.in_array = true
+                }
+                _ if self.text[at..].starts_with(BYTE_ORDER_MARK) => at += BYTE_ORDER_MARK.len() - 1,
+                _ => return at,
+            }
+            at += 1;
+        }
+    }
+
+    /// Tells an array of events from a stray line such as `[1, 2]` or `[INFO] started`.
+    fn opens_array(&self, at: usize, is_first_line: bool) -> bool {
+        let inside = &self.text[at + 1..];
+        match inside.trim_ascii_start().first() {
+            Some(b'{' | b']') => true,
+            None => false,
+            Some(_) if !is_first_line => false,
+            // The first element is no event, but later ones may be.
+            Some(_) => {
+                value_length(inside).is_ok_and(|length| inside[length..].trim_ascii_start().starts_with(b","))
+            }
+        }
+    }
+
+    /// Where the record ends, its shape, and whether it is known to lie on one line.
+    fn record_end(&self, start: usize, in_array: bool) -> Result<(usize, Shape, bool), NeedsMore> {
+        let rest = &self.text[start..];
+        let (length, is_one_line) = match rest[0] {
+            b'{' => match scan_line(rest) {
+                Scanned::Closed(length) => (Some(length), true),
+                Scanned::InputEnded => (self.at_end(None)?, true),
+                Scanned::LineEnded => (self.checked_length(start)?, false),
+            },
+            // It is too early to tell whether this opens an array.
+            b'[' if !in_array && rest[1..].trim_ascii_start().is_empty() => (self.at_end(None)?, false),
+            _ if in_array => (self.checked_length(start)?, false),
+            _ => (None, false),
+        };
+        if let Some(length) = length
+            && self.may_follow_record(start + length, in_array)?
+        {
+            return Ok((start + length, Shape::Whole, is_one_line));
+        }
+        let first_line = self.text[start..self.line_end(start)?].trim_ascii_end();
+        let may_be_pretty = rest[0] == b'{' && matches!(first_line.last(), Some(b'{' | b'[' | b','));
+        let end = if may_be_pretty {
+            self.block_end(start, self.indent_at(start))?
+        } else {
+            start + first_line.len().max(1)
+        };
+        Ok((end, Shape::Broken, false))
+    }
+
+    fn at_end<T>(&self, answer: T) -> Result<T, NeedsMore> {
+        if self.is_complete { Ok(answer) } else { Err(NeedsMore) }
+    }
+
+    /// The length of the value at `start`, if it is well formed.
+    fn checked_length(&self, start: usize) -> Result<Option<usize>, NeedsMore> {
+        let rest = &self.text[start..];
+        match value_length(rest) {
+            Ok(length) => Ok(Some(length)),
+            // A number cut by the window's end looks malformed, not unfinished.
+            Err(error) if error.is_eof() || memchr_iter(b'\n', rest).nth(error.line() - 1).is_none() => {
+                self.at_end(None)
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// With anything else after it, what looked like a record is only the start of a broken line.
+    fn may_follow_record(&self, at: usize, in_array: bool) -> Result<bool, NeedsMore> {
+        let mut after_comma = false;
+        for &byte in &self.text[at..] {
+            match byte {
+                b'\n' | b'\r' | b'{' => return Ok(true),
+                b' ' | b'\t' => {}
+                b',' | b']' if in_array => return Ok(true),
+                b',' if !after_comma => after_comma = true,
+                _ => return Ok(!after_comma && [b'[', RECORD_SEPARATOR, BYTE_ORDER_MARK[0]].contains(&byte)),
+            }
+        }
+        self.at_end(true)
+    }
+
+    fn line_end(&self, at: usize) -> Result<usize, NeedsMore> {
+        memchr(b'\n', &self.text[at..]).map_or_else(|| self.at_end(self.text.len()), |length| Ok(at + length))
+    }
+
+    /// The indentation of the line that holds `at`.
+    fn indent_at(&self, at: usize) -> usize {
+        let nearby = &self.text[at.saturating_sub(256)..at];
+        indent_of(&nearby[memrchr(b'\n', nearby).map_or(0, |newline| newline + 1)..])
+    }
+
+    /// The end of the line at `start` and of those that belong to it: indented further, or closing it.
+    fn block_end(&self, start: usize, indent: usize) -> Result<usize, NeedsMore> {
+        let mut end = self.line_end(start)?;
+        while end < self.text.len() {
+            let line = &self.text[end + 1..self.line_end(end + 1)?];
+            let closes = indent_of(line) == indent && line.get(indent) == Some(&b'}');
+            if indent_of(line) <= indent && !closes {
+                break;
+            }
+            // In an array, the next element may open on the line that closes this one.
+            if closes && line.trim_ascii_end().ends_with(b"{") {
+                return Ok(end + 1 + indent + 1);
+            }
+            end += 1 + line.len();
+            if closes {
+                break;
+            }
+        }
+        Ok(start + self.text[start..end].trim_ascii_end().len().max(1))
+    }
+}
+
+fn indent_of(line: &[u8]) -> usize {
+    line.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count()
+}
+
+pub fn value_length(text: &[u8]) -> serde_json::Result<usize> {
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
+    values.next().transpose()?;
+    Ok(values.byte_offset())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Frames `text` as it arrives `step` bytes at a time.
+    fn frames(text: &str, step: usize, max_record: usize) -> Vec<(u64, &str)> {
+        let (mut found, mut at, mut framing) = (Vec::new(), 0, Framing::default());
+        for end in (0..text.len()).step_by(step).chain([text.len()]) {
+            let window = Window { text: &text.as_bytes()[..end], is_complete: end == text.len(), max_record };
+            while let Some(frame) = window.next(at, &mut framing) {
+                at = frame.span.end;
+                found.push((frame.line, &text[frame.span]));
+            }
+        }
+        found
+    }
+
+    #[track_caller]
+    fn check(text: &str, expected: &[(u64, &str)]) {
+        for step in [1, 2, 7, 1000] {
+            assert_eq!(frames(text, step, 1000), expected, "in steps of {step}");
+        }
+    }
+
+    #[test]
+    fn every_layout_gives_the_same_records() {
+        let (a, b) = (r#"{"a":"}"}"#, r#"{"b":[1.5]}"#);
+        check(&format!("\u{feff}{a}\r\n\r\n{b}"), &[(1, a), (3, b)]);
+        check(&format!("{a}{b} \u{feff}{a},\n"), &[(1, a), (1, b), (1, a)]);
+        check(&format!("[{a}, {b}]\n[]\n[\n {a}\n ,{b},\n]"), &[(1, a), (1, b), (4, a), (5, b)]);
+        check("{\n  \"a\": 1.25\n}\n{\n\"b\": {\n}}", &[(1, "{\n  \"a\": 1.25\n}"), (4, "{\n\"b\": {\n}}")]);
+    }
+
+    #[test]
+    fn broken_text_spares_its_neighbours() {
+        for broken in [
+            r#"{"a":"x"#,
+            r#"{"a":"#,
+            r#"{"a":["#,
+            "{",
+            r#"{"a":1},"b":{"c":2}}"#,
+            "42",
+            "[1,2]",
+            "[INFO] {}",
+            "}",
+        ] {
+            check(
+                &format!("{{}}\n{broken}\r\n{{ }}\n{{}}"),
+                &[(1, "{}"), (2, broken), (3, "{ }"), (4, "{}")],
+            );
+        }
+        check("[1, {}, \"x\", null, {}]", &[(1, "1"), (1, "{}"), (1, "\"x\""), (1, "null"), (1, "{}")]);
+        let pretty = "{\n    \"a\": oops,\n    \"b\": [\n      {}\n    ]\n  },";
+        check(&format!("[\n  {pretty}\n  {{}}\n]"), &[(2, pretty), (8, "{}")]);
+        check(
+            "[{\n  \"a\": oops\n}, {\n  \"a\": 1\n}]",
+            &[(1, "{\n  \"a\": oops\n}"), (3, "{\n  \"a\": 1\n}")],
+        );
+    }
+
+    #[test]
+    fn an_endless_record_comes_in_fragments_that_lose_nothing() {
+        let large = format!("{{\"a\":[{}{{}}]}}", "{},".repeat(100));
+        let text = format!("{large}\n{{}}\n");
+        let found = frames(&text, 10, 50);
+        let (last, fragments) = found.split_last().unwrap();
+        assert_eq!(fragments.iter().map(|(_, text)| *text).collect::<String>(), large);
+        assert!(fragments.len() > 5);
+        assert_eq!(*last, (2, "{}"));
+    }
+}

@@ -1,0 +1,103 @@
+//! Finds where a one-line JSON value ends, 64 bytes at a time, without checking its grammar.
+
+use wide::u8x16;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Scanned {
+    /// The brackets balance after this many bytes.
+    Closed(usize),
+    LineEnded,
+    InputEnded,
+}
+
+#[derive(Default)]
+struct Masks {
+    quotes: u64,
+    backslashes: u64,
+    openers: u64,
+    closers: u64,
+    newlines: u64,
+}
+
+#[inline(always)]
+fn classify(block: &[u8; 64]) -> Masks {
+    let mut masks = Masks::default();
+    for (index, lane) in block.as_chunks::<16>().0.iter().enumerate() {
+        let lane = u8x16::from_array(*lane);
+        let bits = |bytes: u8x16, wanted: u8| {
+            u64::from(bytes.simd_eq(u8x16::splat(wanted)).to_bitmask()) << (16 * index)
+        };
+        // Square and curly brackets differ in one bit.
+        let curly = lane | u8x16::splat(0x20);
+        masks.quotes |= bits(lane, b'"');
+        masks.backslashes |= bits(lane, b'\\');
+        masks.newlines |= bits(lane, b'\n');
+        masks.openers |= bits(curly, b'{');
+        masks.closers |= bits(curly, b'}');
+    }
+    masks
+}
+
+/// `text` starts with an opening bracket.
+pub fn scan_line(text: &[u8]) -> Scanned {
+    let (blocks, tail) = text.as_chunks::<64>();
+    let (mut depth, mut in_string, mut escapes_next) = (0u32, 0u64, false);
+    for index in 0..=blocks.len() {
+        let masks = match blocks.get(index) {
+            Some(block) => classify(block),
+            None => classify(&std::array::from_fn(|at| tail.get(at).copied().unwrap_or(b' '))),
+        };
+        let mut escaped = u64::from(std::mem::take(&mut escapes_next));
+        let mut backslashes = masks.backslashes & !escaped;
+        while backslashes != 0 {
+            let first = backslashes & backslashes.wrapping_neg();
+            escapes_next = first >> 63 == 1;
+            escaped |= first << 1;
+            backslashes &= !(first | first << 1);
+        }
+        // Each bit becomes the parity of the quotes up to it.
+        let strings =
+            [1, 2, 4, 8, 16, 32].iter().fold(masks.quotes & !escaped, |bits, shift| bits ^ bits << shift)
+                ^ in_string;
+        in_string = ((strings as i64) >> 63) as u64;
+        let on_this_line = masks.newlines.wrapping_sub(1) & !masks.newlines;
+        let mut brackets = (masks.openers | masks.closers) & !strings & on_this_line;
+        while brackets != 0 {
+            let at = brackets.trailing_zeros();
+            depth = depth + 2 * (masks.openers >> at & 1) as u32 - 1;
+            if depth == 0 {
+                return Scanned::Closed(index * 64 + at as usize + 1);
+            }
+            brackets &= brackets - 1;
+        }
+        if masks.newlines != 0 {
+            return Scanned::LineEnded;
+        }
+    }
+    Scanned::InputEnded
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn brackets_and_escapes_in_strings_do_not_count_wherever_blocks_end() {
+        let mut random = StdRng::seed_from_u64(3);
+        for _ in 0..5_000 {
+            let mut text = || {
+                (0..random.random_range(0..90))
+                    .map(|_| *['\\', '"', '}', '{', ']', 'a', '\n'].choose(&mut random).unwrap())
+                    .collect::<String>()
+            };
+            let record = json!({ text(): [text(), { "k": text() }] }).to_string();
+            assert_eq!(scan_line(format!("{record}}}\"\n").as_bytes()), Scanned::Closed(record.len()));
+            let cut = &record[..random.random_range(1..record.len())];
+            assert_eq!(scan_line(cut.as_bytes()), Scanned::InputEnded);
+            assert_eq!(scan_line(format!("{cut}\n}}}}").as_bytes()), Scanned::LineEnded);
+        }
+    }
+}

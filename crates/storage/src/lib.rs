@@ -1,0 +1,11 @@
+//! Where segments, id runs and tables are kept.
+
+mod durable;
+mod error;
+pub mod segment;
+mod store;
+
+pub use error::{StorageError, is_not_found};
+pub use object_store::PutPayload;
+pub use object_store::path::Path;
+pub use store::{Staging, Storage, Upload};

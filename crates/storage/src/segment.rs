@@ -1,0 +1,91 @@
+//! One checkpoint's object: a slice or more for each table, then a footer that describes them.
+//!
+//! Layout: `FSEG`, the format version (u32), the footer's range (2 × u64), slices by table, footer.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use freshet_model::batch::{Origins, SourceRange};
+use freshet_model::segment::SliceEntry;
+use object_store::PutPayload;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Path, Storage};
+
+const MAGIC: &[u8; 8] = b"FSEG\x01\0\0\0";
+const HEADER_BYTES: u64 = 24;
+/// Smaller slices are copied together, to spare a write for each.
+const OWN_WRITE_BYTES: usize = 256 << 10;
+/// Reading over a smaller gap is cheaper than another request.
+const READ_GAP_BYTES: u64 = 16 << 10;
+
+pub fn folder() -> Path {
+    "segments".into()
+}
+
+pub fn path(object: Uuid) -> Path {
+    folder().join(object.to_string())
+}
+
+/// With the segments before it, enough to rebuild what the ledger knows of this one.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Footer {
+    pub id: Uuid,
+    pub ranges: Vec<SourceRange>,
+    pub origins: Origins,
+    /// Table definitions that this segment is the first to use, as JSON.
+    pub new_tables: Vec<String>,
+    pub directory: Vec<SliceEntry>,
+}
+
+/// Lays out the slices, and fills the footer's directory with where they went.
+pub fn build(mut slices: Vec<(SliceEntry, Bytes)>, footer: &mut Footer) -> Result<PutPayload> {
+    slices.sort_by_key(|(entry, _)| entry.table);
+    let (mut chunks, mut small, mut offset) = (Vec::new(), Vec::new(), HEADER_BYTES);
+    footer.directory.clear();
+    for (entry, bytes) in slices {
+        footer.directory.push(SliceEntry { offset, ..entry });
+        offset += bytes.len() as u64;
+        if bytes.len() < OWN_WRITE_BYTES {
+            small.extend_from_slice(&bytes);
+        } else {
+            chunks.push(std::mem::take(&mut small).into());
+            chunks.push(bytes);
+        }
+    }
+    let described = postcard::to_stdvec(footer)?;
+    let header = [*MAGIC, offset.to_le_bytes(), (offset + described.len() as u64).to_le_bytes()].concat();
+    let all = [header.into()].into_iter().chain(chunks).chain([small.into(), described.into()]);
+    Ok(all.filter(|chunk: &Bytes| !chunk.is_empty()).collect())
+}
+
+pub async fn read_footer(storage: &Storage, object: Uuid) -> Result<Footer> {
+    let path = path(object);
+    let header = storage.get_range(&path, 0..HEADER_BYTES).await?;
+    let [magic, start, end] = header.as_chunks::<8>().0 else {
+        anyhow::bail!("segment {object} is cut short")
+    };
+    ensure!(magic == MAGIC, "segment {object} is damaged, or was written by a later version of Freshet");
+    Ok(postcard::from_bytes(
+        &storage.get_range(&path, u64::from_le_bytes(*start)..u64::from_le_bytes(*end)).await?,
+    )?)
+}
+
+/// Reads ascending `ranges` of a segment, near neighbours in one request.
+pub async fn read_ranges(storage: &Storage, object: Uuid, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+    let neighbours: Vec<_> = ranges.chunk_by(|a, b| b.start - a.end <= READ_GAP_BYTES).collect();
+    let spans: Vec<_> =
+        neighbours.iter().map(|ranges| ranges[0].start..ranges[ranges.len() - 1].end).collect();
+    let mut pieces = Vec::with_capacity(ranges.len());
+    for ((ranges, span), bytes) in
+        neighbours.into_iter().zip(&spans).zip(storage.get_ranges(&path(object), &spans).await?)
+    {
+        ensure!(bytes.len() as u64 == span.end - span.start, "segment {object} is cut short");
+        pieces.extend(ranges.iter().map(|range| {
+            bytes.slice((range.start - span.start) as usize..(range.end - span.start) as usize)
+        }));
+    }
+    Ok(pieces)
+}

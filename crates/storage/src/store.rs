@@ -1,0 +1,268 @@
+//! An object store under one root. Nothing outside the root is ever written or deleted.
+
+use std::error::Error;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use freshet_model::env::{SharedEnv, Step};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutPayload};
+use parking_lot::Mutex;
+
+use crate::durable;
+use crate::error::StorageError;
+
+/// Above S3's minimum for a part.
+const PART_BYTES: usize = 8 << 20;
+
+#[derive(Clone)]
+pub struct Storage(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    store: Arc<dyn ObjectStore>,
+    /// The URL that Iceberg metadata knows the root by.
+    root: String,
+    /// Where a local store keeps its files.
+    folder: Option<PathBuf>,
+    /// Read when `store` lacks an object.
+    underlay: Option<Arc<dyn ObjectStore>>,
+    env: SharedEnv,
+}
+
+impl Storage {
+    /// A store whose writes are durable once they return.
+    pub fn new(store: Arc<dyn ObjectStore>, root: String, env: SharedEnv) -> Self {
+        Self(Arc::new(Inner { store, root, folder: None, underlay: None, env }))
+    }
+
+    pub fn local(folder: &std::path::Path, env: SharedEnv) -> Result<Self> {
+        let folder = folder.canonicalize().with_context(|| format!("cannot open {}", folder.display()))?;
+        let root = format!("file://{}", folder.to_str().context("the data folder's path must be UTF-8")?);
+        let store = Arc::new(LocalFileSystem::new_with_prefix(&folder)?);
+        Ok(Self(Arc::new(Inner { store, root, folder: Some(folder), underlay: None, env })))
+    }
+
+    /// Looks like `real`, but keeps every change to itself.
+    pub fn over(self, real: &Self) -> Self {
+        let (root, underlay) = (real.0.root.clone(), Some(real.0.store.clone()));
+        Self(Arc::new(Inner { root, underlay, ..Inner::clone(&self.0) }))
+    }
+
+    /// The same objects, under the URL that they had before the folder moved.
+    pub fn known_as(&self, root: &str) -> Self {
+        Self(Arc::new(Inner { root: root.to_owned(), ..Inner::clone(&self.0) }))
+    }
+
+    pub fn root(&self) -> &str {
+        &self.0.root
+    }
+
+    pub fn object_store(&self) -> Arc<dyn ObjectStore> {
+        self.0.store.clone()
+    }
+
+    pub fn location(&self, path: &Path) -> String {
+        format!("{}/{path}", self.0.root)
+    }
+
+    pub fn path_of(&self, location: &str) -> Result<Path> {
+        // Engines differ over `file:///a`, `file:/a` and `/a`.
+        let bare = |url| str::strip_prefix(url, "file:").unwrap_or(url).trim_start_matches('/');
+        let within = bare(location).strip_prefix(bare(&self.0.root)).filter(|rest| rest.starts_with('/'));
+        Ok(Path::parse(within.with_context(|| format!("{location} is outside {}", self.0.root))?)?)
+    }
+
+    fn failed<E: Error + 'static>(
+        &self,
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(E) -> anyhow::Error {
+        move |error| StorageError::new(action, &self.location(path), &error).into()
+    }
+
+    async fn change<T>(
+        &self,
+        step: Step,
+        path: &Path,
+        work: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        let action = if step == Step::Delete { "delete" } else { "write" };
+        self.0.env.before(step).map_err(self.failed(action, path))?;
+        let done = work.await.map_err(self.failed(action, path))?;
+        self.0.env.after(step).map_err(self.failed(action, path))?;
+        Ok(done)
+    }
+
+    async fn read<T, F>(&self, path: &Path, read: impl Fn(Arc<dyn ObjectStore>) -> F) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        match (read(self.0.store.clone()).await, &self.0.underlay) {
+            (Err(object_store::Error::NotFound { .. }), Some(underlay)) => read(underlay.clone()).await,
+            (result, _) => result,
+        }
+        .map_err(self.failed("read", path))
+    }
+
+    pub async fn get(&self, path: &Path) -> Result<Bytes> {
+        self.read(path, |store| async move { store.get(path).await?.bytes().await }).await
+    }
+
+    pub async fn size(&self, path: &Path) -> Result<u64> {
+        self.read(path, |store| async move { Ok(store.head(path).await?.size) }).await
+    }
+
+    pub async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.read(path, |store| async move { store.get_ranges(path, ranges).await }).await
+    }
+
+    pub async fn get_range(&self, path: &Path, range: Range<u64>) -> Result<Bytes> {
+        Ok(self.get_ranges(path, &[range]).await?.remove(0))
+    }
+
+    /// Once this returns, the object survives a power cut.
+    pub async fn put(&self, path: &Path, payload: PutPayload) -> Result<()> {
+        let staging = self.staging();
+        let written = staging.put(path, payload).and_then(|()| self.make_durable([&staging])).await;
+        if written.is_err() {
+            staging.discard().await;
+        }
+        written
+    }
+
+    pub fn staging(&self) -> Staging {
+        Staging { storage: self.clone(), written: Arc::default() }
+    }
+
+    /// Once this returns, all that the stagings hold survives a power cut.
+    pub async fn make_durable(&self, stagings: impl IntoIterator<Item = &Staging>) -> Result<()> {
+        let Some(folder) = self.0.folder.clone() else { return Ok(()) };
+        let mut files = Vec::new();
+        for staging in stagings {
+            let mut written = staging.written.lock();
+            files.extend(written.paths[written.synced..].iter().map(|path| folder.join(path.as_ref())));
+            written.synced = written.paths.len();
+        }
+        let synced = tokio::task::spawn_blocking(move || durable::sync(&folder, &files)).await?;
+        synced.map_err(self.failed("write to", &Path::default()))
+    }
+
+    /// Objects that are already gone count as deleted.
+    pub async fn delete(&self, paths: Vec<Path>) -> Result<()> {
+        let deletes = stream::iter(paths).map(|path| async move {
+            let delete = async {
+                match self.0.store.delete(&path).await {
+                    Err(object_store::Error::NotFound { .. }) => Ok(()),
+                    result => result,
+                }
+            };
+            self.change(Step::Delete, &path, delete).await
+        });
+        deletes.buffer_unordered(8).try_collect().await
+    }
+
+    pub async fn list(&self, prefix: &Path) -> Result<Vec<Path>> {
+        let listing = self.0.store.list(Some(prefix)).map_ok(|object| object.location);
+        listing.try_collect().await.map_err(self.failed("list", prefix))
+    }
+
+    pub async fn delete_all(&self, prefix: &Path) -> Result<()> {
+        self.delete(self.list(prefix).await?).await?;
+        match self
+            .0
+            .folder
+            .as_ref()
+            .map(|folder| folder.join(prefix.as_ref()))
+            .filter(|folder| folder.exists())
+        {
+            Some(folder) => tokio::fs::remove_dir_all(folder).await.map_err(self.failed("delete", prefix)),
+            None => Ok(()),
+        }
+    }
+
+    /// Deletes what writes cut short by a crash left in a local folder; listings do not show it.
+    pub fn delete_partial_writes(&self, prefix: &Path, is_abandoned: impl Fn(&str) -> bool) -> Result<()> {
+        let Some(folder) = &self.0.folder else { return Ok(()) };
+        for entry in std::fs::read_dir(folder.join(prefix.as_ref())).into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().split_once('#').is_some_and(|(name, _)| is_abandoned(name))
+            {
+                std::fs::remove_file(entry.path()).map_err(self.failed("delete from", prefix))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Written {
+    paths: Vec<Path>,
+    synced: usize,
+}
+
+/// Objects written for one commit. They are not durable before [`Storage::make_durable`].
+#[derive(Clone)]
+pub struct Staging {
+    storage: Storage,
+    written: Arc<Mutex<Written>>,
+}
+
+impl Staging {
+    pub async fn put(&self, path: &Path, payload: PutPayload) -> Result<()> {
+        self.written.lock().paths.push(path.clone());
+        self.storage.change(Step::Put, path, self.storage.0.store.put(path, payload)).await.map(drop)
+    }
+
+    pub fn upload(&self, path: Path) -> Upload {
+        Upload { staging: self.clone(), path, pending: Vec::new(), parts: None }
+    }
+
+    /// Deletes the objects, which no commit may name. What cannot be deleted is a harmless orphan.
+    pub async fn discard(&self) {
+        let paths = std::mem::take(&mut *self.written.lock()).paths;
+        drop(self.storage.delete(paths).await);
+    }
+}
+
+/// An object written a piece at a time.
+pub struct Upload {
+    staging: Staging,
+    path: Path,
+    pending: Vec<Bytes>,
+    parts: Option<Box<dyn MultipartUpload>>,
+}
+
+impl Upload {
+    pub async fn write(&mut self, bytes: Bytes) -> Result<()> {
+        if self.pending.iter().map(Bytes::len).sum::<usize>() >= PART_BYTES {
+            self.send_part().await?;
+        }
+        self.pending.push(bytes);
+        Ok(())
+    }
+
+    async fn send_part(&mut self) -> Result<&mut Box<dyn MultipartUpload>> {
+        let (storage, path) = (&self.staging.storage, &self.path);
+        let parts = match self.parts.take() {
+            Some(parts) => parts,
+            None => storage.0.store.put_multipart(path).await.map_err(storage.failed("write", path))?,
+        };
+        let parts = self.parts.insert(parts);
+        parts.put_part(self.pending.drain(..).collect()).await.map_err(storage.failed("write", path))?;
+        Ok(parts)
+    }
+
+    pub async fn finish(mut self) -> Result<()> {
+        if self.parts.is_none() {
+            return self.staging.put(&self.path, self.pending.into_iter().collect()).await;
+        }
+        let (staging, path) = (self.staging.clone(), self.path.clone());
+        staging.written.lock().paths.push(path.clone());
+        staging.storage.change(Step::Put, &path, self.send_part().await?.complete()).await.map(drop)
+    }
+}
