@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use freshet_model::batch::Batch;
 use freshet_model::dead_letter::{Reason, Rejection};
 use freshet_model::envelope::{Envelope, KeyFields, TableKeys};
+use freshet_model::hash::hash64;
 use freshet_model::limits::Limits;
 use freshet_model::names::table_name;
 
@@ -20,7 +21,7 @@ use crate::json::{Flaw, text_of};
 use crate::lookup::find;
 use crate::registry::{KnownTable, Registry};
 use crate::slice::Slice;
-use crate::table::{TableRows, explain};
+use crate::table::{Routed, TableRows, explain};
 
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -39,7 +40,7 @@ impl Rules {
 
 struct Group {
     event_type: String,
-    records: Vec<u32>,
+    records: Vec<Routed>,
     /// Absent while there is no room for another table.
     rows: Option<TableRows>,
 }
@@ -47,7 +48,7 @@ struct Group {
 pub struct Decoded {
     pub batch: Batch,
     groups: Vec<Group>,
-    /// Records that have no type, because they are no objects.
+    /// Records that have no type, because they are no objects or no text.
     rejected: Vec<(u32, Rejection)>,
 }
 
@@ -62,14 +63,15 @@ impl Decoded {
                 let detail =
                     format!("the record is over {} (limits.event_size){part}", rules.limits.event_size);
                 rejected.push((index, Rejection::new(Reason::TooLarge, detail)));
-            } else if record.starts_with(b"{") {
+            } else if record.starts_with(b"{") && simdutf8::basic::from_utf8(record).is_ok() {
                 let group =
                     group_of.entry(type_of(record, &rules.envelope)).or_insert_with_key(|event_type| {
                         let event_type = String::from_utf8_lossy(event_type).into_owned();
                         groups.push(Group { event_type, records: Vec::new(), rows: None });
                         groups.len() - 1
                     });
-                groups[*group].records.push(index);
+                // Zero is kept for rows whose bytes are no longer known.
+                groups[*group].records.push(Routed { index, span: *span, content: hash64(record).max(1) });
             } else {
                 rejected.push((index, explain(Flaw::Syntax, record, &rules.limits)));
             }
@@ -137,9 +139,9 @@ impl Decoded {
         for Group { event_type, records, rows } in &self.groups {
             let event_type = Some(event_type.as_str());
             match rows {
-                None => letters.extend(records.iter().map(|index| (*index, &no_room, event_type))),
+                None => letters.extend(records.iter().map(|record| (record.index, &no_room, event_type))),
                 Some(rows) => letters.extend(rows.rejected.iter().map(|(index, rejection)| {
-                    let is_readable = !matches!(rejection.reason, Reason::InvalidJson | Reason::InvalidUtf8);
+                    let is_readable = rejection.reason != Reason::InvalidJson;
                     (*index, rejection, event_type.filter(|_| is_readable))
                 })),
             }

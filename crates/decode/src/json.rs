@@ -32,6 +32,21 @@ pub struct Number<'a> {
     pub is_integer: bool,
 }
 
+/// Text that is expected, with its start laid out for one comparison.
+pub struct Token {
+    start: [u8; 16],
+    /// A bit for each byte of `start` that counts.
+    mask: u32,
+    text: Box<[u8]>,
+}
+
+impl Token {
+    pub fn new(text: &str) -> Self {
+        let start = std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0));
+        Self { start, mask: (1 << text.len().min(16)) - 1, text: text.as_bytes().into() }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     bytes: &'a [u8],
@@ -80,6 +95,21 @@ impl<'a> Cursor<'a> {
         }
         self.at += word.len();
         Ok(())
+    }
+
+    /// Steps over `token` if it comes next.
+    #[inline(always)]
+    pub fn take(&mut self, token: &Token) -> bool {
+        let (rest, length) = (self.rest(), token.text.len());
+        let is_next = match rest.first_chunk() {
+            Some(start) => {
+                let equal = u8x16::from_array(*start).simd_eq(u8x16::from_array(token.start)).to_bitmask();
+                equal & token.mask == token.mask && (length <= 16 || rest.starts_with(&token.text))
+            }
+            None => rest.starts_with(&token.text),
+        };
+        self.at += if is_next { length } else { 0 };
+        is_next
     }
 
     /// Steps over an opening bracket, and says whether a first item follows.
@@ -299,7 +329,7 @@ fn unescape(mut raw: &[u8], out: &mut Vec<u8>) -> Option<()> {
 pub fn text_of(value: &[u8]) -> Option<Cow<'_, [u8]>> {
     match value {
         [b'"', raw @ .., b'"'] => {
-            Text { raw, has_escapes: raw.contains(&b'\\') }.to_bytes().or(Some(raw.into()))
+            Text { raw, has_escapes: next_special(value, 1) <= raw.len() }.to_bytes().or(Some(raw.into()))
         }
         b"null" => None,
         _ => Some(value.into()),

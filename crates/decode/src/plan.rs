@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use freshet_model::envelope::KeyFields;
 use freshet_model::schema::{Field, FieldId, Kind, ROOT_ID, Schema, position_of};
 
+use crate::json::Token;
 use crate::lookup::step;
 
 pub struct Plan {
@@ -23,7 +24,7 @@ pub enum Role {
 pub struct Node {
     pub id: FieldId,
     /// `"key":`, as compact JSON spells it.
-    pub token: Box<[u8]>,
+    pub token: Token,
     pub role: Role,
     pub is_event_time: bool,
     pub fits_double: bool,
@@ -31,6 +32,10 @@ pub struct Node {
     pub cells: usize,
     /// The members of a struct, or the element of a list.
     pub children: Vec<Node>,
+    index: Option<Box<KeyIndex>>,
+}
+
+struct KeyIndex {
     by_key: HashMap<Box<[u8]>, usize>,
     by_lower_case_key: HashMap<String, usize>,
 }
@@ -51,23 +56,29 @@ impl Node {
         let positions = || fields.iter().enumerate().rev();
         Self {
             id,
-            token: Box::default(),
+            token: Token::new(""),
             role: Role::None,
             is_event_time: false,
             fits_double: false,
             cells: children.iter().map(|child| child.cells).sum::<usize>().max(1),
             children,
-            by_key: positions().map(|(position, field)| (field.key.as_bytes().into(), position)).collect(),
-            by_lower_case_key: positions()
-                .map(|(position, field)| (field.key.to_lowercase(), position))
-                .collect(),
+            index: (!fields.is_empty()).then(|| {
+                Box::new(KeyIndex {
+                    by_key: positions()
+                        .map(|(position, field)| (field.key.as_bytes().into(), position))
+                        .collect(),
+                    by_lower_case_key: positions()
+                        .map(|(position, field)| (field.key.to_lowercase(), position))
+                        .collect(),
+                })
+            }),
         }
     }
 
     fn new(field: &Field) -> Self {
         let node = Self::parent(field.id, field.kind.children());
         Self {
-            token: format!("{}:", serde_json::Value::from(field.key.as_str())).into_bytes().into(),
+            token: Token::new(&format!("{}:", serde_json::Value::from(field.key.as_str()))),
             is_event_time: field.kind == Kind::EventTime,
             fits_double: field.kind == Kind::Long { fits_double: true },
             cells: if matches!(field.kind, Kind::List(_)) { 1 } else { node.cells },
@@ -91,7 +102,8 @@ impl Node {
 
     /// The same answer as [`position_of`], without the search.
     pub fn position_of(&self, key: &[u8]) -> Option<usize> {
-        let other_case = || self.by_lower_case_key.get(&String::from_utf8_lossy(key).to_lowercase());
-        self.by_key.get(key).or_else(other_case).copied()
+        let index = self.index.as_ref()?;
+        let other_case = || index.by_lower_case_key.get(&String::from_utf8_lossy(key).to_lowercase());
+        index.by_key.get(key).or_else(other_case).copied()
     }
 }

@@ -57,7 +57,7 @@ impl<'a> RowWriter<'a> {
             let mut at_key = self.cursor;
             // Producers nearly always write keys in the same order.
             let position = match node.children.get(expected) {
-                Some(member) if self.cursor.literal(&member.token).is_ok() => Some(expected),
+                Some(member) if self.cursor.take(&member.token) => Some(expected),
                 _ => node.position_of(&self.cursor.key()?.to_bytes().ok_or(Flaw::Syntax)?),
             };
             let (first, rescued_before) = (self.cursor.peek(), self.found.rescued.len());

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_model::batch::Batch;
+use freshet_model::batch::{Batch, Record};
 use freshet_model::dead_letter::{Reason, Rejection};
 use freshet_model::envelope::KeyFields;
-use freshet_model::hash::hash64;
 use freshet_model::limits::Limits;
 use freshet_model::schema::{ROOT_ID, Schema};
 use freshet_model::segment::{NO_ID, RowKey};
-use freshet_model::time::{Micros, hour_of, parse_time};
+use freshet_model::time::{Micros, TimeReader, hour_of};
 
 use crate::column::Values;
 use crate::json::{Flaw, text_of};
@@ -25,6 +24,7 @@ use crate::slice::{CELL_BYTES, Rows, Slice};
 
 /// A slice ends here, which bounds the memory that a wide and sparse table takes at once.
 pub const SLICE_BYTES: usize = 4 << 20;
+const WARMED_AT_ONCE: usize = 16;
 const PATHS_COUNTED: usize = 8;
 
 /// What decoding saw in some rows.
@@ -63,6 +63,14 @@ impl Tally {
             self.rescued_paths.insert(path.to_owned(), count);
         }
     }
+}
+
+/// A record that is known to be UTF-8 and to start like an object.
+#[derive(Clone, Copy)]
+pub(crate) struct Routed {
+    pub index: u32,
+    pub span: Record,
+    pub content: u64,
 }
 
 pub struct TableRows {
@@ -104,12 +112,13 @@ struct TableDecoder<'a> {
     plan: Arc<Plan>,
     rows: Rows,
     draft: Draft,
+    times: TimeReader,
 }
 
 impl TableRows {
     pub(crate) fn decode(
         batch: &Batch,
-        mut records: &[u32],
+        mut records: &[Routed],
         base: Option<Arc<KnownTable>>,
         keys: KeyFields,
         limits: &Limits,
@@ -126,7 +135,8 @@ impl TableRows {
             records.len().min(SLICE_BYTES / 4 / CELL_BYTES / plan.leaf_count.max(1)),
         );
         let draft = Draft { keys: Vec::with_capacity(records.len().min(1 << 14)), ..Draft::default() };
-        let mut decoder = TableDecoder { batch, limits, done, plan, rows, draft };
+        let mut decoder =
+            TableDecoder { batch, limits, done, plan, rows, draft, times: TimeReader::default() };
         while !records.is_empty() {
             records = &records[decoder.fill_slice(records)..];
             decoder.close_slice();
@@ -145,11 +155,14 @@ impl TableDecoder<'_> {
     ///
     /// A change of schema empties the slice. Decoding goes on, to learn what else is new, and then
     /// starts over, so that many changes cost one more pass.
-    fn fill_slice(&mut self, records: &[u32]) -> usize {
+    fn fill_slice(&mut self, records: &[Routed]) -> usize {
         loop {
             let (mut next, mut is_whole) = (0, true);
             while next < records.len() && self.draft.cells * CELL_BYTES + self.draft.text_bytes < SLICE_BYTES
             {
+                if next % WARMED_AT_ONCE == 0 {
+                    self.warm(&records[next..]);
+                }
                 let count = self.rows.count();
                 match self.append(records[next]) {
                     Ok(Outcome::Stored) => next += 1,
@@ -165,7 +178,7 @@ impl TableDecoder<'_> {
                     }
                     Err(rejection) => {
                         self.rows.truncate(count);
-                        self.draft.rejected.push((records[next], rejection));
+                        self.draft.rejected.push((records[next].index, rejection));
                         next += 1;
                     }
                 }
@@ -176,6 +189,16 @@ impl TableDecoder<'_> {
             self.rows.truncate(0);
             self.draft = Draft::default();
         }
+    }
+
+    /// One type's records lie scattered over the batch. Touching several together lets their trips
+    /// to memory overlap.
+    fn warm(&self, records: &[Routed]) {
+        let lines = records
+            .iter()
+            .take(WARMED_AT_ONCE)
+            .flat_map(|record| self.batch.text(record.span).iter().step_by(64).take(16));
+        std::hint::black_box(lines.fold(0, |sum, byte| sum ^ byte));
     }
 
     fn close_slice(&mut self) {
@@ -191,11 +214,8 @@ impl TableDecoder<'_> {
         self.draft.keys = keys;
     }
 
-    fn append(&mut self, index: u32) -> Result<Outcome, Rejection> {
-        let (record, slot) = (self.batch.record(index), self.rows.count());
-        if simdutf8::basic::from_utf8(record).is_err() {
-            return Err(invalid_utf8(record));
-        }
+    fn append(&mut self, Routed { index, span, content }: Routed) -> Result<Outcome, Rejection> {
+        let (record, slot) = (self.batch.text(span), self.rows.count());
         let mut found = write_row(record, &self.plan.root, &mut self.rows.fields, slot, self.limits.depth)
             .map_err(|flaw| explain(flaw, record, self.limits))?;
         if !found.rescued.is_empty() {
@@ -231,21 +251,14 @@ impl TableDecoder<'_> {
         tally.events += 1;
         tally.without_id += u64::from(id == NO_ID);
         tally.cover(time, time);
-        // Zero is kept for rows whose bytes are no longer known.
-        self.draft.keys.push(RowKey {
-            id,
-            content: hash64(record).max(1),
-            hour: hour_of(time),
-            record: index,
-        });
+        self.draft.keys.push(RowKey { id, content, hour: hour_of(time), record: index });
         self.draft.cells += found.cells;
         self.draft.text_bytes += record.len();
         Ok(Outcome::Stored)
     }
 
-    fn read_time(&self, json: &[u8]) -> Result<Micros, Rejection> {
-        let text = text_of(json).unwrap_or_default();
-        parse_time(str::from_utf8(&text).unwrap_or_default()).map_err(|problem| {
+    fn read_time(&mut self, json: &[u8]) -> Result<Micros, Rejection> {
+        self.times.read(&text_of(json).unwrap_or_default()).map_err(|problem| {
             let shown: String = String::from_utf8_lossy(json).chars().take(80).collect();
             Rejection::new(
                 Reason::BadTime,

@@ -70,8 +70,7 @@ impl Data {
 
 async fn assemble(folder: &Path, storage: Storage, config: &Config, env: SharedEnv) -> Result<Site> {
     let (ledger, catalog) = open_databases(folder, &storage, &env).await?;
-    let site =
-        Site { ledger, lake: Lake { storage, catalog, env }, budget: config.budget(), limits: config.limits };
+    let site = Site::new(ledger, Lake { storage, catalog, env }, config.budget(), config.limits);
     relocate(&site).await?;
     Ok(site)
 }

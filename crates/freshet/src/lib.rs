@@ -13,7 +13,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use freshet_model::compute::STACK_BYTES;
+use freshet_model::compute::{STACK_BYTES, cores};
 
 pub use cli::Cli;
 
@@ -36,8 +36,11 @@ pub fn run(cli: Cli) -> ExitCode {
 }
 
 fn run_to_end(cli: Cli) -> Result<()> {
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .max_blocking_threads(4 * cores())
+        .thread_stack_size(STACK_BYTES)
+        .build()?;
     let outcome = runtime.block_on(runtime.spawn(commands::execute(cli)));
     runtime.shutdown_background();
     outcome?

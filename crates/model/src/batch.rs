@@ -89,6 +89,7 @@ impl Origins {
         }
     }
 
+    #[inline]
     fn push(&mut self, record: u32, position: u64) {
         let source = self.sources.len() as u32 - 1;
         let continues = |run: &OriginRun| {
@@ -127,6 +128,7 @@ pub struct Batch {
 }
 
 impl Batch {
+    #[inline]
     pub fn push(&mut self, span: Range<usize>, position: u64, is_fragment: bool) {
         self.origins.push(self.records.len() as u32, position);
         self.records.push(Record { start: span.start as u32, end: span.end as u32, is_fragment });
@@ -138,8 +140,13 @@ impl Batch {
         self.origins.runs.retain(|run| run.first_record < count);
     }
 
+    #[inline]
     pub fn record(&self, index: u32) -> &[u8] {
-        let Record { start, end, .. } = self.records[index as usize];
-        &self.bytes[start as usize..end as usize]
+        self.text(self.records[index as usize])
+    }
+
+    #[inline]
+    pub fn text(&self, record: Record) -> &[u8] {
+        &self.bytes[record.start as usize..record.end as usize]
     }
 }

@@ -51,6 +51,13 @@ pub struct RowKey {
     pub record: u32,
 }
 
+impl RowKey {
+    #[inline]
+    pub fn is_same_event(&self, other: &Self) -> bool {
+        self.id == other.id && self.hour == other.hour
+    }
+}
+
 pub type IdHash = [u64; 2];
 
 pub const NO_ID: IdHash = [0, 0];

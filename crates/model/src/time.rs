@@ -20,6 +20,7 @@ const ZONED_FORMATS: [&str; 4] =
 const UTC_FORMATS: [&str; 4] =
     ["%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%d %H:%M", "%Y%m%d %H%M%S%.f", "%Y/%m/%d %H:%M:%S%.f"];
 
+#[inline]
 pub fn hour_of(time: Micros) -> Hour {
     time.div_euclid(HOUR) as Hour
 }
@@ -35,6 +36,49 @@ pub fn format_time(time: Micros) -> String {
 /// As in `2026-03-02T10`.
 pub fn format_hour(hour: Hour) -> String {
     to_utc(Micros::from(hour) * HOUR).format("%Y-%m-%dT%H").to_string()
+}
+
+/// [`parse_time`], but quicker for a run of UTC times in one hour.
+#[derive(Default)]
+pub struct TimeReader {
+    /// As in `2026-03-02T10:`, with the time at which that hour starts.
+    hour: Option<([u8; 14], Micros)>,
+}
+
+impl TimeReader {
+    #[inline]
+    pub fn read(&mut self, text: &[u8]) -> Result<Micros, &'static str> {
+        let split = text.split_first_chunk().and_then(|(hour, rest)| Some((*hour, since_hour(rest)?)));
+        if let (Some((hour, since)), Some((known, start))) = (split, self.hour)
+            && hour == known
+        {
+            return Ok(start + since);
+        }
+        let time = parse_time(str::from_utf8(text).unwrap_or_default())?;
+        self.hour = split.map(|(hour, since)| (hour, time - since));
+        Ok(time)
+    }
+}
+
+/// Reads the likes of `15:00Z` and `15:00.123Z`.
+#[inline]
+fn since_hour(text: &[u8]) -> Option<Micros> {
+    let [m1 @ b'0'..=b'5', m2, b':', s1 @ b'0'..=b'5', s2, ref fraction @ .., b'Z'] = *text else {
+        return None;
+    };
+    let number = |digits: &[u8]| {
+        digits
+            .iter()
+            .try_fold(0, |sum, digit| digit.is_ascii_digit().then(|| sum * 10 + Micros::from(digit - b'0')))
+    };
+    let micros = match fraction {
+        [] => 0,
+        [b'.', digits @ ..] if (1..=9).contains(&digits.len()) => {
+            number(digits)? * 10_i64.pow(9 - digits.len() as u32) / 1000
+        }
+        _ => return None,
+    };
+    Some((number(&[m1, m2])? * 60 + number(&[s1, s2])?) * SECOND + micros)
 }
 
 /// Reads the text of a JSON string or number. The error completes "the time is ...".
@@ -161,6 +205,26 @@ mod tests {
             assert!(parse_time(text).is_err(), "{text}");
         }
         assert!(parse_time("03/02/2026").unwrap_err().contains("ambiguous"));
+    }
+
+    #[test]
+    fn remembering_the_hour_changes_no_answer() {
+        let mut reader = TimeReader::default();
+        for hour in ["2026-03-02T10:", "2026-03-02T11:", "2026-02-30T11:", "1969-12-31 23:"] {
+            for rest in [
+                "00:00Z",
+                "59:59.9Z",
+                "15:07.123456789Z",
+                "60:00Z",
+                "15:00.Z",
+                "1x:00Z",
+                "15:00+01:00",
+                "15:00.000001Z",
+            ] {
+                let text = format!("{hour}{rest}");
+                assert_eq!(reader.read(text.as_bytes()), parse_time(&text), "{text}");
+            }
+        }
     }
 
     #[test]

@@ -3,7 +3,6 @@
 //! Of the rows with one id in one hour, the first in ledger order stays, unless the table has the id
 //! already. A later copy with the same bytes is a duplicate; any other is a conflict.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -16,12 +15,14 @@ use freshet_model::time::Hour;
 use itertools::Itertools;
 
 use crate::Site;
-use crate::ids::{IdEntry, Known};
+use crate::ids::Known;
 use crate::slices::{self, Section, SliceRef, runs_up_to};
 
 /// In place of an hour, for a row that is not kept.
 pub const DUPLICATE: Hour = Hour::MIN;
 pub const CONFLICT: Hour = Hour::MIN + 1;
+
+const WINDOW_BYTES: usize = 1 << 20;
 
 pub struct FreshRows {
     pub def: Arc<TableDef>,
@@ -32,9 +33,9 @@ pub struct FreshRows {
     pub fates: Vec<Hour>,
 }
 
-/// The ids that the kept rows add, sorted, by hour; and the runs that were there before.
+/// The keys that the kept rows add, sorted; and the runs that their hours had before.
 pub struct NewIds {
-    pub by_hour: Vec<(Hour, Vec<IdEntry>)>,
+    pub keys: Vec<RowKey>,
     pub earlier: Vec<IdRun>,
 }
 
@@ -62,88 +63,65 @@ impl Site {
             Some(*total)
         }));
         let starts = starts.collect_vec();
-        let (mut fates, by_hour) = self.sorted_keys(&slices, starts[slices.len()]).await?;
+        let (mut fates, keys) = self.sorted_keys(&slices, starts[slices.len()]).await?;
 
-        let mut earlier = Vec::new();
-        if let (Some(table), Some(first), Some(last)) =
-            (table, by_hour.keys().next(), by_hour.keys().next_back())
-        {
-            earlier =
-                self.ledger.id_runs(def.id, table.stamp.place, *first..=*last).await?.context(Superseded)?;
-            earlier.retain(|run| by_hour.contains_key(&run.hour));
+        let (keys, mut earlier, mut known) = (Arc::new(keys), Vec::new(), Vec::new());
+        if let (Some(table), Some(first), Some(last)) = (table, keys.first(), keys.last()) {
+            earlier = self
+                .ledger
+                .id_runs(def.id, table.stamp.place, first.hour..=last.hour)
+                .await?
+                .context(Superseded)?;
+            earlier.retain(|run| keys.binary_search_by_key(&run.hour, |key| key.hour).is_ok());
+            known = self.find_ids(def, table, &earlier, &keys).await?;
         }
-        let runs_by_hour = earlier.iter().copied().into_group_map_by(|run| run.hour);
-        let mut new_ids = Vec::new();
-        for (hour, mut keys) in by_hour {
-            let mut known = Vec::new();
-            if let (Some(table), Some(runs)) = (table, runs_by_hour.get(&hour)) {
-                let shared = Arc::new(keys);
-                known = self.find_ids(def, table, runs, &shared).await?;
-                keys = Arc::unwrap_or_clone(shared);
-            }
-            new_ids.push((hour, judge(&keys, &known, &mut fates)));
-        }
-        new_ids.retain(|(_, ids)| !ids.is_empty());
-        Ok((FreshRows { def: def.clone(), slices, starts, fates }, NewIds { by_hour: new_ids, earlier }))
+        let mut keys = Arc::unwrap_or_clone(keys);
+        judge(&mut keys, &known, &mut fates);
+        Ok((FreshRows { def: def.clone(), slices, starts, fates }, NewIds { keys, earlier }))
     }
 
-    /// Every row's hour; and by hour the keys that have an id, sorted, with `record` as the row's number.
-    async fn sorted_keys(
-        &self,
-        slices: &[SliceRef],
-        rows: usize,
-    ) -> Result<(Vec<Hour>, BTreeMap<Hour, Vec<RowKey>>)> {
-        let mut keys = (Vec::with_capacity(rows), BTreeMap::<Hour, Vec<RowKey>>::new());
-        let windows = runs_up_to(slices, self.budget.part_bytes / 4, |slice| {
-            slice.entry.rows as usize * size_of::<RowKey>()
-        })
-        .collect_vec();
-        for (number, window) in windows.iter().enumerate() {
+    /// Every row's hour; and the keys that have an id, sorted, with `record` as the row's number.
+    async fn sorted_keys(&self, slices: &[SliceRef], rows: usize) -> Result<(Vec<Hour>, Vec<RowKey>)> {
+        let (mut hours, mut keys) = (Vec::with_capacity(rows), Vec::with_capacity(rows));
+        for window in
+            runs_up_to(slices, WINDOW_BYTES, |slice| slice.entry.rows as usize * size_of::<RowKey>())
+                .collect_vec()
+        {
             let sections =
                 slices::read(&self.lake.storage, &window.iter().collect_vec(), Section::Keys).await?;
-            let (window, is_last) = (window.to_vec(), number + 1 == windows.len());
-            let gather = move || {
-                let (hours, by_hour) = &mut keys;
-                for (slice, bytes) in window.iter().zip(&sections) {
-                    for (hour, run) in &slice.keys(bytes)?.chunk_by(|key| key.hour) {
-                        let with_id = by_hour.entry(hour).or_default();
-                        for key in run {
-                            with_id.extend(
-                                (key.id != NO_ID).then_some(RowKey { record: hours.len() as u32, ..key }),
-                            );
-                            hours.push(hour);
-                        }
-                    }
+            for (slice, bytes) in window.iter().zip(&sections) {
+                for key in slice.keys(bytes)? {
+                    keys.extend((key.id != NO_ID).then_some(RowKey { record: hours.len() as u32, ..key }));
+                    hours.push(key.hour);
                 }
-                if is_last {
-                    by_hour.retain(|_, keys| !keys.is_empty());
-                    by_hour
-                        .values_mut()
-                        .for_each(|keys| keys.sort_unstable_by_key(|key| (key.id, key.record)));
-                }
-                anyhow::Ok(keys)
-            };
-            keys = compute(gather).await?;
+            }
         }
-        Ok(keys)
+        let sort = move || {
+            keys.sort_unstable_by_key(|key| (key.hour, key.id[0]));
+            // Few keys tie, so the rest of the order is cheaper to settle afterwards.
+            keys.chunk_by_mut(|a, b| (a.hour, a.id[0]) == (b.hour, b.id[0]))
+                .for_each(|tied| tied.sort_unstable_by_key(|key| (key.id, key.record)));
+            keys
+        };
+        Ok((hours, compute(sort).await))
     }
 }
 
-/// Marks the rows that do not stay, and returns the ids of those that do.
-fn judge(keys: &[RowKey], known: &[Known], fates: &mut [Hour]) -> Vec<IdEntry> {
-    let (mut new_ids, mut known, mut position) = (Vec::with_capacity(keys.len()), known.iter().peekable(), 0);
-    for copies in keys.chunk_by(|a, b| a.id == b.id) {
-        let (content, later) = match known.next_if(|known| known.key == position) {
-            Some(known) => (known.content, copies),
-            None => {
-                new_ids.push(IdEntry { id: copies[0].id, content: copies[0].content });
-                (copies[0].content, &copies[1..])
-            }
-        };
-        for copy in later {
-            fates[copy.record as usize] = if copy.content == content { DUPLICATE } else { CONFLICT };
+/// Marks the rows that do not stay, and leaves only the keys of those that do.
+fn judge(keys: &mut Vec<RowKey>, known: &[Known], fates: &mut [Hour]) {
+    let (mut known, mut positions, mut stored) = (known.iter().peekable(), 0.., None::<RowKey>);
+    keys.retain(|key| {
+        let position = positions.next();
+        if let Some(known) = known.next_if(|known| Some(known.key) == position) {
+            stored = Some(RowKey { content: known.content, ..*key });
         }
-        position += copies.len();
-    }
-    new_ids
+        let first = stored.filter(|stored| stored.is_same_event(key));
+        match first {
+            Some(first) => {
+                fates[key.record as usize] = if first.content == key.content { DUPLICATE } else { CONFLICT }
+            }
+            None => stored = Some(*key),
+        }
+        first.is_none()
+    });
 }

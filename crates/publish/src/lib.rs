@@ -13,9 +13,12 @@ mod restitch;
 mod slices;
 mod table;
 
+use std::sync::Arc;
+
 use freshet_lake::Lake;
 use freshet_ledger::Ledger;
 use freshet_model::limits::{Budget, Limits};
+use tokio::sync::Semaphore;
 
 pub use place::Mismatch;
 pub use publisher::{Failure, Publisher};
@@ -27,4 +30,12 @@ pub struct Site {
     pub lake: Lake,
     pub budget: Budget,
     pub limits: Limits,
+    /// Every column of an open row group has buffers and a compressor, so few are open at once.
+    encoders: Arc<Semaphore>,
+}
+
+impl Site {
+    pub fn new(ledger: Ledger, lake: Lake, budget: Budget, limits: Limits) -> Self {
+        Self { ledger, lake, budget, limits, encoders: Arc::new(Semaphore::new(budget.lanes + 1)) }
+    }
 }

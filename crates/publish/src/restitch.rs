@@ -74,6 +74,7 @@ impl Site {
     ) -> Result<Vec<DataFile>> {
         let hour = hour_of_file(&files[0])
             .with_context(|| format!("{} is not partitioned by hour", files[0].file_path()))?;
+        let _turn = self.encoders.acquire().await?;
         let mut writer = DataWriter::new(&self.lake, &def, layout.clone(), staging);
         let (mut encoder, mut held_bytes) = (None::<RowGroupEncoder>, 0);
         for file in &files {

@@ -66,7 +66,7 @@ impl Site {
         }
         let (staging, ids) = (self.lake.storage.staging(), self.lake.storage.staging());
         let written = tokio::join!(
-            self.write_runs(&ids, def.id, last.place, new_ids.by_hour),
+            self.write_runs(&ids, def.id, last.place, new_ids.keys),
             self.write_files(&fresh, &staging)
         );
         let (runs, (added, rescued_values)) = match written {
@@ -102,6 +102,7 @@ impl Site {
     }
 
     async fn encode(self, fresh: Arc<FreshRows>, layout: Arc<Layout>, part: Part) -> Result<EncodedPart> {
+        let _turn = self.encoders.acquire().await?;
         let (mut reader, mut encoded) =
             (PartReader::new(fresh, layout.arrow.clone(), &part), EncodedPart::default());
         while !reader.is_done() {

@@ -106,6 +106,17 @@ struct OpenInput {
     is_accepted: bool,
 }
 
+/// Why a piece ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    More,
+    /// A pipe has had nothing more for a while.
+    Silence,
+    Input,
+    /// The input ends within the piece's one record.
+    Torn,
+}
+
 impl Reader<'_> {
     fn read(&mut self, number: usize, input: &Input, done_before: u64) -> Result<FileOutcome> {
         let mut open = self.open(number, input, done_before)?;
@@ -182,27 +193,27 @@ impl Reader<'_> {
             let is_complete = matches!(filled, Ok(true));
             let torn = self.frame(open, is_complete);
             if is_complete || filled.is_err() {
-                self.close_piece(open, is_complete && torn.is_none(), false, torn.is_some())?;
+                self.close_piece(open, if is_complete && torn.is_none() { End::Input } else { End::More })?;
                 if let Some((span, line, framing)) = torn {
                     // A piece of its own, so that the file can go on from before it if it is completed.
                     self.batch.origins.begin(&open.name);
                     self.batch.push(span.clone(), line, false);
                     open.consumed.add(&self.batch.bytes[open.at..span.end]);
                     (open.at, open.framing) = (span.end, framing);
-                    self.close_piece(open, true, true, false)?;
+                    self.close_piece(open, End::Torn)?;
                 }
                 return filled.map(drop).with_context(|| {
                     format!("cannot read {} past line {}", open.name, open.framing.lines_before + 1)
                 });
             }
-            let is_full = open.at + STEP_BYTES > self.options.batch_bytes
+            let is_full = self.batch.bytes.len() + STEP_BYTES > self.options.batch_bytes
                 || self.batch.records.len() * SMALL_RECORD_BYTES > self.options.batch_bytes;
             if is_full || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 // The end of the file may be all that is left, and the last mark should say so.
                 if open.identity.is_some() && open.content.peek(1).is_ok_and(<[u8]>::is_empty) {
                     continue;
                 }
-                self.close_piece(open, false, false, false)?;
+                self.close_piece(open, if is_full { End::More } else { End::Silence })?;
                 self.flush(open.at)?;
                 (open.at, open.piece_start.1) = (0, 0);
                 deadline = deadline.map(|_| Instant::now() + PIPE_DELAY);
@@ -269,24 +280,13 @@ impl Reader<'_> {
         torn
     }
 
-    fn close_piece(
-        &mut self,
-        open: &mut OpenInput,
-        at_end: bool,
-        torn: bool,
-        more_follows: bool,
-    ) -> Result<()> {
+    fn close_piece(&mut self, open: &mut OpenInput, end: End) -> Result<()> {
         let records = open.piece_start.1 as u32..self.batch.records.len() as u32;
         if records.is_empty() {
             return Ok(());
         }
-        // A pipe's first lines may come long before its first event, and cannot be read again.
-        if !open.is_accepted
-            && (open.identity.is_some()
-                || at_end
-                || more_follows
-                || open.at + STEP_BYTES > self.options.batch_bytes)
-        {
+        // A pipe's first lines may come long before its first event.
+        if !open.is_accepted && end != End::Silence {
             self.refuse_unless_json(open, records.clone())?;
         }
         let (length, hash) = (open.consumed.length, open.consumed.hash.finish_128());
@@ -298,6 +298,7 @@ impl Reader<'_> {
                 after: open.piece_start.0.into(),
                 last: length.into(),
             });
+            let (at_end, torn) = (end != End::More, end == End::Torn);
             let new = FileMark {
                 head,
                 length,

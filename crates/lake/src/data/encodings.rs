@@ -30,6 +30,9 @@ pub fn properties_for(sample: &RecordBatch, schema: &SchemaDescriptor) -> Writer
             properties = properties.set_column_dictionary_enabled(column.path().clone(), true);
         } else if matches!(leaf.data_type(), DataType::Int64 | DataType::Timestamp(..)) {
             properties = properties.set_column_encoding(column.path().clone(), Encoding::DELTA_BINARY_PACKED);
+        } else if *leaf.data_type() == DataType::Utf8 {
+            properties =
+                properties.set_column_encoding(column.path().clone(), Encoding::DELTA_LENGTH_BYTE_ARRAY);
         }
     }
     properties.build()

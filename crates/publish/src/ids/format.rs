@@ -9,15 +9,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use bytes::Bytes;
-use freshet_model::compute::compute;
 use freshet_model::hash::hash64;
-use freshet_model::segment::{IdRun, Place};
+use freshet_model::segment::{IdRun, Place, RowKey};
 use freshet_model::table::TableId;
-use freshet_model::time::Hour;
 use freshet_storage::{Staging, Storage, is_not_found};
 use uuid::Uuid;
 
-use super::{IdEntry, path};
+use super::path;
 
 pub const HEADER: &[u8; 8] = b"FIDS\x01\0\0\0";
 pub const BLOCK_IDS: usize = 2048;
@@ -44,8 +42,8 @@ pub struct RunEncoder {
 
 impl RunEncoder {
     /// Only the last call may leave a block part full.
-    pub fn push(&mut self, entries: &[IdEntry], out: &mut Vec<u8>) {
-        out.reserve(size_of_val(entries) + entries.len() / 64 + 64);
+    pub fn push(&mut self, entries: &[RowKey], out: &mut Vec<u8>) {
+        out.reserve(24 * entries.len() + entries.len() / 64 + 64);
         for block in entries.chunks(BLOCK_IDS) {
             self.first_prefixes.push(block[0].id[0]);
             push_section(block.iter().map(|entry| entry.id[0]), out);
@@ -61,29 +59,40 @@ impl RunEncoder {
 }
 
 impl crate::Site {
-    /// Writes one object with a run for each list of sorted entries.
+    /// Writes one object with a run for each hour of `keys`, which are sorted by hour and id.
     pub(crate) async fn write_runs(
         &self,
         staging: &Staging,
         table: TableId,
         place: Place,
-        by_hour: Vec<(Hour, Vec<IdEntry>)>,
+        keys: Vec<RowKey>,
     ) -> Result<Vec<IdRun>> {
-        if by_hour.is_empty() {
+        if keys.is_empty() {
             return Ok(Vec::new());
         }
         let object: Uuid = self.lake.env.new_id();
-        let encode = move || {
-            let (mut out, mut runs) = (HEADER.to_vec(), Vec::new());
-            for (hour, entries) in by_hour {
-                let (offset, mut encoder) = (out.len() as u64, RunEncoder::default());
-                encoder.push(&entries, &mut out);
-                runs.push(IdRun { table, hour, place, object, offset, ids: encoder.finish(&mut out) });
+        let (mut upload, mut out, mut sent, mut runs) =
+            (staging.upload(path(object)), HEADER.to_vec(), 0, Vec::new());
+        for keys in keys.chunk_by(|a, b| a.hour == b.hour) {
+            let (offset, mut encoder) = ((sent + out.len()) as u64, RunEncoder::default());
+            for blocks in keys.chunks(16 * BLOCK_IDS) {
+                if out.len() >= 16 * BLOCK_IDS {
+                    sent += out.len();
+                    upload.write(std::mem::take(&mut out).into()).await?;
+                }
+                encoder.push(blocks, &mut out);
             }
-            (out, runs)
-        };
-        let (bytes, runs) = compute(encode).await;
-        staging.put(&path(object), bytes.into()).await?;
+            runs.push(IdRun {
+                table,
+                hour: keys[0].hour,
+                place,
+                object,
+                offset,
+                ids: encoder.finish(&mut out),
+            });
+        }
+        upload.write(out.into()).await?;
+        upload.finish().await?;
         Ok(runs)
     }
 }
@@ -160,14 +169,16 @@ impl RunReader<'_> {
         Ok(sections[0].words()?.iter().map(|word| u64::from_le_bytes(*word)).collect())
     }
 
-    pub async fn entries(&self, blocks: Range<usize>) -> Result<Vec<IdEntry>> {
+    pub async fn entries(&self, blocks: Range<usize>) -> Result<Vec<RowKey>> {
         let ranges: Vec<_> = blocks.flat_map(|block| [self.prefixes(block), self.rests(block)]).collect();
         let mut entries = Vec::with_capacity(ranges.len() / 2 * self.block_ids(0) as usize);
         for [prefixes, rests] in self.read(&ranges).await?.as_chunks().0 {
             let words = prefixes.words()?.iter().zip(rests.words()?.as_chunks().0);
-            entries.extend(words.map(|(prefix, [suffix, content])| IdEntry {
+            entries.extend(words.map(|(prefix, [suffix, content])| RowKey {
                 id: [u64::from_le_bytes(*prefix), u64::from_le_bytes(*suffix)],
                 content: u64::from_le_bytes(*content),
+                hour: self.run.hour,
+                record: 0,
             }));
         }
         Ok(entries)

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use freshet_model::compute::compute;
-use freshet_model::segment::IdRun;
+use freshet_model::segment::{IdRun, RowKey};
 use freshet_model::tiers::worth_merging;
 use itertools::Itertools;
 
 use super::format::{BLOCK_IDS, HEADER, RunEncoder, RunReader};
-use super::{IdEntry, path};
+use super::path;
 use crate::Site;
 
 const FAN_IN: usize = 8;
@@ -16,7 +16,7 @@ const BLOCKS_AT_ONCE: usize = 8;
 struct Input<'a> {
     reader: RunReader<'a>,
     next_block: usize,
-    entries: Vec<IdEntry>,
+    entries: Vec<RowKey>,
 }
 
 impl Site {

@@ -8,18 +8,8 @@ mod merge;
 mod rebuild;
 mod search;
 
-use bytemuck::{Pod, Zeroable};
-use freshet_model::segment::IdHash;
 use freshet_storage::Path;
 use uuid::Uuid;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct IdEntry {
-    pub id: IdHash,
-    /// A hash of the stored copy's bytes, or [`UNKNOWN_CONTENT`].
-    pub content: u64,
-}
 
 /// No record hashes to this, so no copy of such an id counts as identical.
 const UNKNOWN_CONTENT: u64 = 0;

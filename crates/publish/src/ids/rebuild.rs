@@ -8,13 +8,13 @@ use freshet_lake::Table;
 use freshet_lake::data::{hour_of_file, read_file};
 use freshet_ledger::Published;
 use freshet_model::compute::compute;
-use freshet_model::segment::{IdRun, NO_ID};
+use freshet_model::segment::{IdRun, NO_ID, RowKey};
 use freshet_model::table::TableDef;
 use freshet_model::time::Hour;
 use futures::TryStreamExt;
 
+use super::UNKNOWN_CONTENT;
 use super::format::{Damaged, RunReader};
-use super::{IdEntry, UNKNOWN_CONTENT};
 use crate::Site;
 
 impl Site {
@@ -35,18 +35,10 @@ impl Site {
         }
 
         let (staging, mut runs, mut entries) = (storage.staging(), Vec::<IdRun>::new(), Vec::new());
-        let mut write = async |mut entries: Vec<IdEntry>| {
+        let mut write = async |mut entries: Vec<RowKey>| {
             entries.sort_unstable_by_key(|entry| entry.id);
             entries.dedup();
-            runs.extend(
-                self.write_runs(
-                    &staging,
-                    def.id,
-                    place,
-                    Vec::from_iter((!entries.is_empty()).then_some((hour, entries))),
-                )
-                .await?,
-            );
+            runs.extend(self.write_runs(&staging, def.id, place, entries).await?);
             anyhow::Ok(())
         };
         for file in table.files(storage).await? {
@@ -64,13 +56,12 @@ impl Site {
                         })
                         .collect::<Vec<_>>()
                 };
-                entries.extend(
-                    compute(ids)
-                        .await
-                        .into_iter()
-                        .filter(|id| *id != NO_ID)
-                        .map(|id| IdEntry { id, content: UNKNOWN_CONTENT }),
-                );
+                entries.extend(compute(ids).await.into_iter().filter(|id| *id != NO_ID).map(|id| RowKey {
+                    id,
+                    content: UNKNOWN_CONTENT,
+                    hour,
+                    record: 0,
+                }));
                 if entries.len() >= self.budget.publish_rows {
                     write(std::mem::take(&mut entries)).await?;
                 }

@@ -18,7 +18,7 @@ use crate::Site;
 const BLOCKS_AT_ONCE: usize = 128;
 
 impl Site {
-    /// Of each id in `keys` that the runs hold, its first position there, in order.
+    /// Of each id in `keys` that a run of its hour holds, its first position there, in order.
     pub(crate) async fn find_ids(
         &self,
         def: &Arc<TableDef>,
@@ -54,7 +54,9 @@ async fn search(reader: RunReader<'_>, keys: &Arc<Vec<RowKey>>) -> Result<Vec<Kn
     // Ids with one prefix may straddle two blocks, so both ends are inclusive.
     let keys_for = |block: usize| {
         let last = firsts.get(block + 1).copied().unwrap_or(u64::MAX);
-        keys.partition_point(|key| key.id[0] < firsts[block])..keys.partition_point(|key| key.id[0] <= last)
+        let hour = reader.run.hour;
+        keys.partition_point(|key| (key.hour, key.id[0]) < (hour, firsts[block]))
+            ..keys.partition_point(|key| (key.hour, key.id[0]) <= (hour, last))
     };
     let wanted: Vec<(usize, Range<usize>)> = (0..firsts.len())
         .map(|block| (block, keys_for(block)))
@@ -77,7 +79,7 @@ async fn search(reader: RunReader<'_>, keys: &Arc<Vec<RowKey>>) -> Result<Vec<Kn
             let (rests, _) = rests.words()?.as_chunks();
             for (key, slot) in pairs {
                 let [suffix, content] = rests[slot].map(u64::from_le_bytes);
-                let is_first_copy = key == 0 || keys[key - 1].id != keys[key].id;
+                let is_first_copy = key == 0 || !keys[key - 1].is_same_event(&keys[key]);
                 known.extend((suffix == keys[key].id[1] && is_first_copy).then_some(Known { key, content }));
             }
         }
