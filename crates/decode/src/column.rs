@@ -1,23 +1,17 @@
 //! A growing column of any kind: filled by decoding, stored in slices, and read back into Arrow.
 //!
-//! A column may be shorter than its parent; the missing slots are null. So a row costs only as much
-//! as the keys it has, however wide the table.
+//! Only values are held, with the gaps between them; slots past the end are null too. So a row costs
+//! as much as the keys it has, however wide the table.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use arrow::array::{
-    ArrayRef, BinaryArray, BooleanArray, Float64Array, Int64Array, ListArray, StringArray, StructArray,
-    TimestampMicrosecondArray,
-};
-use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
-use arrow::datatypes::DataType;
 use freshet_model::schema::Kind;
 
 pub struct Column {
-    /// 0 for null, else 1, as far as the last null; later slots are valid.
-    validity: Vec<u8>,
+    /// The start and end of each run of null slots, in order.
+    pub gaps: Vec<[u32; 2]>,
+    pub null_count: usize,
     pub len: usize,
     pub values: Values,
 }
@@ -26,9 +20,16 @@ pub enum Values {
     Boolean(Vec<u8>),
     Long(Vec<i64>),
     Double(Vec<f64>),
-    Bytes { offsets: Vec<i32>, bytes: Vec<u8> },
+    Bytes {
+        offsets: Vec<i32>,
+        bytes: Vec<u8>,
+    },
+    /// Members have a slot for each slot of the struct.
     Struct(Vec<Column>),
-    List { offsets: Vec<i32>, elements: Box<Column> },
+    List {
+        offsets: Vec<i32>,
+        elements: Box<Column>,
+    },
 }
 
 /// The first byte of a stored column.
@@ -72,7 +73,7 @@ impl Column {
     }
 
     pub fn of(values: Values) -> Self {
-        Self { validity: Vec::new(), len: 0, values }
+        Self { gaps: Vec::new(), null_count: 0, len: 0, values }
     }
 
     pub fn children(&mut self) -> &mut [Column] {
@@ -82,41 +83,34 @@ impl Column {
         }
     }
 
-    pub fn is_null(&self, slot: usize) -> bool {
-        self.validity.get(slot) == Some(&0)
+    /// Whether the last slot is `slot`, and has a value.
+    pub fn ends_with_value_at(&self, slot: usize) -> bool {
+        self.len == slot + 1 && self.gaps.last().is_none_or(|[_, end]| *end as usize <= slot)
     }
 
     /// Fills with nulls up to `len` slots.
     #[inline(always)]
     pub fn pad(&mut self, len: usize) {
         if self.len < len {
-            self.append_nulls(len);
-        }
-    }
-
-    fn append_nulls(&mut self, len: usize) {
-        self.validity.resize(self.len, 1);
-        self.validity.resize(len, 0);
-        self.len = len;
-        match &mut self.values {
-            Values::Boolean(values) => values.resize(len, 0),
-            Values::Long(values) => values.resize(len, 0),
-            Values::Double(values) => values.resize(len, 0.0),
-            Values::Bytes { offsets, .. } | Values::List { offsets, .. } => {
-                offsets.resize(len + 1, last_offset(offsets) as i32)
+            match self.gaps.last_mut() {
+                Some([_, end]) if *end as usize == self.len => *end = len as u32,
+                _ => self.gaps.push([self.len as u32, len as u32]),
             }
-            Values::Struct(_) => {}
+            self.null_count += len - self.len;
+            self.len = len;
         }
     }
 
+    /// Sets the last slot, or one after it.
     pub fn set_long(&mut self, slot: usize, value: i64) {
         self.pad(slot);
         let Values::Long(values) = &mut self.values else { unreachable!("not a column of longs") };
+        values.truncate(slot - self.null_count);
         values.push(value);
-        self.len += 1;
+        self.len = slot + 1;
     }
 
-    pub fn set_bytes(&mut self, slot: usize, value: &[u8]) {
+    pub fn push_bytes(&mut self, slot: usize, value: &[u8]) {
         self.pad(slot);
         let Values::Bytes { offsets, bytes } = &mut self.values else {
             unreachable!("not a column of bytes")
@@ -128,35 +122,36 @@ impl Column {
 
     /// Forgets every slot from `len` on, half-written ones too.
     pub fn truncate(&mut self, len: usize) {
+        while let Some([start, end]) = self.gaps.pop_if(|[_, end]| *end as usize > len) {
+            self.null_count -= (end - start.max(len as u32)) as usize;
+            self.gaps.extend((start < len as u32).then_some([start, len as u32]));
+        }
         self.len = self.len.min(len);
-        self.validity.truncate(len);
+        let count = self.len - self.null_count;
         match &mut self.values {
-            Values::Boolean(values) => values.truncate(len),
-            Values::Long(values) => values.truncate(len),
-            Values::Double(values) => values.truncate(len),
+            Values::Boolean(values) => values.truncate(count),
+            Values::Long(values) => values.truncate(count),
+            Values::Double(values) => values.truncate(count),
             Values::Bytes { offsets, bytes } => {
-                offsets.truncate(len + 1);
+                offsets.truncate(count + 1);
                 bytes.truncate(last_offset(offsets));
             }
             Values::Struct(children) => children.iter_mut().for_each(|child| child.truncate(len)),
             Values::List { offsets, elements } => {
-                offsets.truncate(len + 1);
+                offsets.truncate(count + 1);
                 elements.truncate(last_offset(offsets));
             }
         }
     }
 
-    /// Writes `len` slots: a tag, the validity, then the values, each buffer after its byte count.
-    pub fn store(&mut self, len: usize, out: &mut Vec<u8>) {
+    /// Writes a tag, the length, the gaps and the values, each buffer after its byte count.
+    pub fn store(&self, out: &mut Vec<u8>) {
         fn put<T: bytemuck::Pod>(buffer: &[T], out: &mut Vec<u8>) {
             out.extend((size_of_val(buffer) as u32).to_le_bytes());
             out.extend_from_slice(bytemuck::cast_slice(buffer));
         }
-        if self.len == 0 {
-            return out.push(tag::ALL_NULL);
-        }
-        self.pad(len);
         out.push(match self.values {
+            _ if self.len == self.null_count => return out.push(tag::ALL_NULL),
             Values::Boolean(_) => tag::BOOLEAN,
             Values::Long(_) => tag::LONG,
             Values::Double(_) => tag::DOUBLE,
@@ -164,8 +159,9 @@ impl Column {
             Values::Struct(_) => tag::STRUCT,
             Values::List { .. } => tag::LIST,
         });
-        put(&self.validity, out);
-        match &mut self.values {
+        out.extend((self.len as u32).to_le_bytes());
+        put(&self.gaps, out);
+        match &self.values {
             Values::Boolean(values) => put(values, out),
             Values::Long(values) => put(values, out),
             Values::Double(values) => put(values, out),
@@ -175,11 +171,11 @@ impl Column {
             }
             Values::Struct(children) => {
                 out.extend((children.len() as u32).to_le_bytes());
-                children.iter_mut().for_each(|child| child.store(len, out));
+                children.iter().for_each(|child| child.store(out));
             }
             Values::List { offsets, elements } => {
                 put(offsets, out);
-                elements.store(last_offset(offsets), out);
+                elements.store(out);
             }
         }
     }
@@ -191,29 +187,30 @@ impl Column {
         if tag == tag::ALL_NULL {
             return Ok(());
         }
-        self.pad(at);
-        let validity = stored.buffer()?;
-        for range in chosen {
-            if range.start < validity.len() {
-                self.validity.resize(self.len, 1);
-                self.validity.extend_from_slice(&validity[range.start..range.end.min(validity.len())]);
-            }
-            self.len += range.len();
-        }
+        let (len, gaps) = (stored.count()?, stored.buffer()?);
+        let among_values;
+        let wanted = if gaps.is_empty() && chosen.last().is_none_or(|last| last.end <= len) {
+            self.pad(at);
+            self.len += chosen.iter().map(Range::len).sum::<usize>();
+            chosen
+        } else {
+            among_values = self.take_slots(at, len, gaps, chosen);
+            &among_values
+        };
         match (&mut self.values, tag) {
             (Values::Boolean(values), tag::BOOLEAN) => {
-                copy(values, stored.buffer()?, chosen, u8::from_le_bytes)
+                copy(values, stored.buffer()?, wanted, u8::from_le_bytes)
             }
-            (Values::Long(values), tag::LONG) => copy(values, stored.buffer()?, chosen, i64::from_le_bytes),
+            (Values::Long(values), tag::LONG) => copy(values, stored.buffer()?, wanted, i64::from_le_bytes),
             (Values::Double(values), tag::DOUBLE) => {
-                copy(values, stored.buffer()?, chosen, f64::from_le_bytes)
+                copy(values, stored.buffer()?, wanted, f64::from_le_bytes)
             }
             (Values::Double(values), tag::LONG) => {
-                copy(values, stored.buffer()?, chosen, |long| i64::from_le_bytes(long) as f64)
+                copy(values, stored.buffer()?, wanted, |long| i64::from_le_bytes(long) as f64)
             }
             (Values::Bytes { offsets, bytes }, tag::BYTES) => {
                 let (stored_offsets, stored_bytes) = (stored.buffer()?, stored.buffer()?);
-                for range in chosen {
+                for range in wanted {
                     bytes.extend_from_slice(&stored_bytes[copy_offsets(offsets, stored_offsets, range)]);
                 }
             }
@@ -225,7 +222,7 @@ impl Column {
             (Values::List { offsets, elements }, tag::LIST) => {
                 let (at, stored_offsets) = (last_offset(offsets), stored.buffer()?);
                 let chosen: Vec<_> =
-                    chosen.iter().map(|range| copy_offsets(offsets, stored_offsets, range)).collect();
+                    wanted.iter().map(|range| copy_offsets(offsets, stored_offsets, range)).collect();
                 elements.load(at, stored, &chosen)?;
             }
             _ => bail!("a slice has a column of another kind than its table"),
@@ -233,59 +230,60 @@ impl Column {
         Ok(())
     }
 
-    pub fn into_arrow(mut self, len: usize, data_type: &DataType) -> Result<ArrayRef> {
-        self.pad(len);
-        let nulls = self.validity.contains(&0).then(|| {
-            self.validity.resize(len, 1);
-            NullBuffer::new(to_bits(&self.validity))
-        });
-        let to_offsets = |offsets: Vec<i32>| OffsetBuffer::new(offsets.into());
-        Ok(match (self.values, data_type) {
-            (Values::Boolean(values), _) => Arc::new(BooleanArray::new(to_bits(&values), nulls)),
-            (Values::Long(values), DataType::Timestamp(_, zone)) => {
-                Arc::new(TimestampMicrosecondArray::new(values.into(), nulls).with_timezone_opt(zone.clone()))
+    /// Takes on the nulls of the `chosen` slots, and returns which of the stored values they hold.
+    fn take_slots(
+        &mut self,
+        mut at: usize,
+        len: usize,
+        gaps: &[u8],
+        chosen: &[Range<usize>],
+    ) -> Vec<Range<usize>> {
+        let gaps = gaps.as_chunks::<8>().0.iter().map(|gap| bytemuck::cast::<_, [u32; 2]>(*gap));
+        let (mut wanted, mut chosen, mut values_before) =
+            (Vec::<Range<usize>>::new(), chosen.iter().peekable(), 0);
+        for filled in between(gaps, len) {
+            while let Some(range) = chosen.peek() {
+                let both = range.start.max(filled.start)..range.end.min(filled.end);
+                if !both.is_empty() {
+                    self.pad(at + both.start - range.start);
+                    self.len += both.len();
+                    let first = values_before + both.start - filled.start;
+                    match wanted.last_mut() {
+                        Some(last) if last.end == first => last.end += both.len(),
+                        _ => wanted.push(first..first + both.len()),
+                    }
+                }
+                if range.end > filled.end {
+                    break;
+                }
+                at += range.len();
+                chosen.next();
             }
-            (Values::Long(values), _) => Arc::new(Int64Array::new(values.into(), nulls)),
-            (Values::Double(values), _) => Arc::new(Float64Array::new(values.into(), nulls)),
-            (Values::Bytes { offsets, bytes }, DataType::Utf8) => {
-                Arc::new(StringArray::try_new(to_offsets(offsets), bytes.into(), nulls)?)
-            }
-            (Values::Bytes { offsets, bytes }, _) => {
-                Arc::new(BinaryArray::try_new(to_offsets(offsets), bytes.into(), nulls)?)
-            }
-            (Values::Struct(children), DataType::Struct(fields)) => {
-                let arrays = children
-                    .into_iter()
-                    .zip(fields)
-                    .map(|(child, field)| child.into_arrow(len, field.data_type()));
-                Arc::new(StructArray::try_new(fields.clone(), arrays.collect::<Result<_>>()?, nulls)?)
-            }
-            (Values::List { offsets, elements }, DataType::List(field)) => {
-                let elements = elements.into_arrow(last_offset(&offsets), field.data_type())?;
-                Arc::new(ListArray::try_new(field.clone(), to_offsets(offsets), elements, nulls)?)
-            }
-            _ => unreachable!("columns and Arrow types come from the same schema"),
-        })
+            values_before += filled.len();
+        }
+        wanted
     }
 }
 
-fn to_bits(bytes: &[u8]) -> BooleanBuffer {
-    BooleanBuffer::collect_bool(bytes.len(), |index| bytes[index] != 0)
+/// The runs of slots below `len` that lie in no gap.
+pub fn between(gaps: impl Iterator<Item = [u32; 2]>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    gaps.chain([[len as u32; 2]])
+        .scan(0, |from, [start, end]| Some(std::mem::replace(from, end as usize)..start as usize))
 }
 
 fn copy<T, const N: usize>(
     values: &mut Vec<T>,
     stored: &[u8],
-    chosen: &[Range<usize>],
+    wanted: &[Range<usize>],
     read: impl Fn([u8; N]) -> T,
 ) {
     let (stored, _) = stored.as_chunks::<N>();
-    for range in chosen {
+    for range in wanted {
         values.extend(stored[range.clone()].iter().map(|bytes| read(*bytes)));
     }
 }
 
-/// Appends the offsets of the slots in `range`, and returns the stored items that they span.
+/// Appends the offsets of the values in `range`, and returns the stored items that they span.
 fn copy_offsets(offsets: &mut Vec<i32>, stored: &[u8], range: &Range<usize>) -> Range<usize> {
     let stored = &stored.as_chunks::<4>().0[range.start..=range.end];
     let (start, end) = (i32::from_le_bytes(stored[0]), i32::from_le_bytes(stored[range.len()]));

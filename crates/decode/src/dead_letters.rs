@@ -40,17 +40,17 @@ impl DeadLetters {
             unreachable!("the table of dead letters has these columns")
         };
         received_at.set_long(slot, self.received_at);
-        reason.set_bytes(slot, letter.rejection.reason.to_string().as_bytes());
-        detail.set_bytes(slot, letter.rejection.detail.as_bytes());
-        source.set_bytes(slot, letter.origin.0.as_bytes());
+        reason.push_bytes(slot, letter.rejection.reason.to_string().as_bytes());
+        detail.push_bytes(slot, letter.rejection.detail.as_bytes());
+        source.push_bytes(slot, letter.origin.0.as_bytes());
         position.set_long(slot, letter.origin.1 as i64);
         if let Some(name) = letter.event_type {
-            event_type.set_bytes(slot, name.as_bytes());
+            event_type.push_bytes(slot, name.as_bytes());
         }
         let text = String::from_utf8_lossy(letter.record);
-        record.set_bytes(slot, text.as_bytes());
+        record.push_bytes(slot, text.as_bytes());
         if text.as_bytes() != letter.record {
-            raw.set_bytes(slot, letter.record);
+            raw.push_bytes(slot, letter.record);
         }
         self.rows.fields.len += 1;
         self.text_bytes += text.len() + letter.rejection.detail.len() + letter.origin.0.len();
@@ -63,11 +63,7 @@ impl DeadLetters {
         let count = self.rows.count();
         if count > 0 {
             let key = RowKey { id: NO_ID, content: 0, hour: hour_of(self.received_at), record: 0 };
-            self.slices.push(self.rows.take_slice(
-                &vec![key; count],
-                count * 8,
-                std::mem::take(&mut self.text_bytes),
-            ));
+            self.slices.push(self.rows.take_slice(&vec![key; count], std::mem::take(&mut self.text_bytes)));
         }
     }
 

@@ -3,6 +3,7 @@
 //! [`Decoded`] sorts a batch's records by type and turns each type's records into slices, growing
 //! the type's schema as they require. [`Rows`] gathers chosen rows of slices into Arrow.
 
+mod arrays;
 mod batch;
 mod column;
 mod dead_letters;
@@ -22,6 +23,5 @@ pub use dead_letters::{DeadLetter, DeadLetters};
 pub use lookup::{id_of, likely_time_fields};
 pub use rebuild::rebuild_event;
 pub use registry::{KnownTable, Registry};
-pub use rescue::count_rescued;
 pub use slice::{Rows, Slice};
 pub use table::{TableRows, Tally};

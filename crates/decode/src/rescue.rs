@@ -6,10 +6,6 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use arrow::array::{Array, AsArray, RecordBatch};
-
-use crate::json::members;
-
 #[derive(Debug, PartialEq, Eq)]
 pub enum PathStep<'a> {
     Key(Cow<'a, str>),
@@ -69,13 +65,4 @@ pub fn parse_path(path: &str) -> Vec<PathStep<'static>> {
         }
     }
     steps
-}
-
-/// How many values the rows hold in `_rescued`.
-pub fn count_rescued(rows: &RecordBatch) -> u64 {
-    let rescued = rows.column(rows.num_columns() - 1).as_string::<i32>();
-    if rescued.null_count() == rescued.len() {
-        return 0;
-    }
-    rescued.iter().flatten().map(|json| members(json.as_bytes()).count() as u64).sum()
 }

@@ -10,7 +10,7 @@ use crate::learn::Lesson;
 use crate::plan::{Node, Role};
 use crate::rescue::{PathStep, Rescued};
 
-/// Every element of a list of structs takes a slot in each of the struct's columns.
+/// In Parquet and Arrow, each element of a list of structs takes a cell in each of the struct's columns.
 pub const MAX_CELLS: usize = 16 << 20;
 
 /// What a record held besides the values that went into columns.
@@ -20,7 +20,6 @@ pub struct Findings<'a> {
     pub time: Option<&'a [u8]>,
     pub rescued: Vec<Rescued<'a>>,
     pub lessons: Vec<Lesson<'a>>,
-    pub cells: usize,
 }
 
 /// Writes `record` at `slot`, all but its event time. After an error the slot is half written.
@@ -31,10 +30,7 @@ pub fn write_row<'a>(
     slot: usize,
     depth: usize,
 ) -> Parsed<Findings<'a>> {
-    let mut writer = RowWriter {
-        cursor: Cursor::new(record),
-        found: Findings { cells: root.cells, ..Findings::default() },
-    };
+    let mut writer = RowWriter { cursor: Cursor::new(record), found: Findings::default(), cells: 0 };
     writer.object(root, row.children(), slot, depth)?;
     writer.cursor.expect_end()?;
     row.len = slot + 1;
@@ -44,6 +40,7 @@ pub fn write_row<'a>(
 struct RowWriter<'a> {
     cursor: Cursor<'a>,
     found: Findings<'a>,
+    cells: usize,
 }
 
 impl<'a> RowWriter<'a> {
@@ -106,8 +103,8 @@ impl<'a> RowWriter<'a> {
         let mut slot = start;
         let mut more = self.cursor.open(b']');
         while more {
-            self.found.cells += node.cells;
-            if self.found.cells > MAX_CELLS {
+            self.cells += node.cells;
+            if self.cells > MAX_CELLS {
                 return Err(Flaw::TooManyCells);
             }
             let rescued_before = self.found.rescued.len();
@@ -190,8 +187,8 @@ impl<'a> RowWriter<'a> {
     #[cold]
     fn rescue(&mut self, depth: usize) -> Parsed<&'a [u8]> {
         // A rescued value weighs about as much as this many slots until its row is done.
-        self.found.cells += 16;
-        if self.found.cells > MAX_CELLS {
+        self.cells += 16;
+        if self.cells > MAX_CELLS {
             return Err(Flaw::TooManyCells);
         }
         let json = self.cursor.skip(depth)?;

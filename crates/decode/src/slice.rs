@@ -5,19 +5,19 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use freshet_model::hash::hash64;
+use freshet_model::leaves::EachLeaf;
 use freshet_model::schema::{Kind, Schema};
 use freshet_model::segment::{RowKey, SliceEntry};
 
 use crate::column::{Column, Stored, Values};
+use crate::json::members;
 
-const PLAIN: u8 = 0;
-const LZ4: u8 = 1;
-/// What a slot of a column takes in memory, near enough.
-pub const CELL_BYTES: usize = 8;
+/// Room set aside for rows yet to come, over all columns; many of a wide table's stay empty.
+const RESERVED_CELLS: usize = 1 << 18;
 
 /// A slice that is not yet part of a segment, so its entry has no table or offset.
 pub struct Slice {
@@ -32,7 +32,8 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(schema: &Schema, capacity: usize) -> Self {
+    pub fn new(schema: &Schema, expected_rows: usize) -> Self {
+        let capacity = expected_rows.min(RESERVED_CELLS / schema.leaf_count().max(1));
         let fields = schema.fields.iter().map(|field| Column::new(&field.kind, capacity));
         Self { fields: Column::of(Values::Struct(fields.collect())), rescued: Column::new(&Kind::String, 0) }
     }
@@ -41,61 +42,64 @@ impl Rows {
         self.fields.len
     }
 
+    pub fn rescued_values(&self) -> u64 {
+        let Values::Bytes { offsets, bytes } = &self.rescued.values else {
+            unreachable!("`_rescued` is text")
+        };
+        offsets
+            .windows(2)
+            .map(|ends| members(&bytes[ends[0] as usize..ends[1] as usize]).count() as u64)
+            .sum()
+    }
+
     pub(crate) fn truncate(&mut self, count: usize) {
         self.fields.truncate(count);
         self.rescued.truncate(count);
     }
 
-    /// Empties the rows into a slice. `cells` counts their slots, `text_bytes` the records they came from.
-    pub(crate) fn take_slice(&mut self, keys: &[RowKey], cells: usize, text_bytes: usize) -> Slice {
+    /// Empties the rows into a slice. `text_bytes` is the size of the records that they came from.
+    pub(crate) fn take_slice(&mut self, keys: &[RowKey], text_bytes: usize) -> Slice {
         let keys: &[u8] = bytemuck::cast_slice(keys);
-        let (count, memory_bytes) = (self.count(), cells * CELL_BYTES + text_bytes / 2);
-        let mut bytes = Vec::with_capacity(keys.len() + text_bytes * 3 / 4 + 256);
+        let mut bytes = Vec::with_capacity(keys.len() + text_bytes * 5 / 8 + 512);
         bytes.extend_from_slice(keys);
-        bytes.push(PLAIN);
-        self.fields.store(count, &mut bytes);
-        self.rescued.store(count, &mut bytes);
-        self.truncate(0);
-        let stored_bytes = bytes.len() - keys.len();
-        // Only the nulls of a sparse table repay compression in a slice's short life.
-        if stored_bytes > 2 * text_bytes + 1024 {
-            let packed = lz4_flex::compress_prepend_size(&bytes[keys.len() + 1..]);
-            bytes = [keys, &[LZ4], &packed].concat();
-        }
+        self.fields.store(&mut bytes);
+        self.rescued.store(&mut bytes);
         let columns = &bytes[keys.len()..];
         let entry = SliceEntry {
-            rows: count as u32,
+            rows: self.count() as u32,
             column_bytes: columns.len() as u32,
-            memory_bytes: memory_bytes.max(stored_bytes) as u32,
             keys_checksum: hash64(keys),
             columns_checksum: hash64(columns),
             ..SliceEntry::default()
         };
+        self.truncate(0);
         Slice { entry, bytes }
     }
 
     /// Adds the `chosen` rows from the column section of a slice.
     pub fn load(&mut self, columns: &[u8], chosen: &[Range<usize>]) -> Result<()> {
-        let unpacked;
-        let mut stored = Stored(match columns {
-            [PLAIN, plain @ ..] => plain,
-            [LZ4, packed @ ..] => {
-                unpacked = lz4_flex::decompress_size_prepended(packed)?;
-                &unpacked
-            }
-            _ => bail!("a slice has an unknown encoding"),
-        });
-        let at = self.count();
+        let (at, mut stored) = (self.count(), Stored(columns));
         self.fields.load(at, &mut stored, chosen)?;
         self.rescued.load(at, &mut stored, chosen)
+    }
+
+    fn into_columns(self) -> impl Iterator<Item = Column> {
+        let Values::Struct(fields) = self.fields.values else { unreachable!("a row is a struct") };
+        fields.into_iter().chain([self.rescued])
     }
 
     /// `schema` is the Arrow form of the schema that the rows were made with.
     pub fn into_arrow(self, schema: &SchemaRef) -> Result<RecordBatch> {
         let count = self.count();
-        let Values::Struct(fields) = self.fields.values else { unreachable!("a row is a struct") };
-        let columns = fields.into_iter().chain([self.rescued]).zip(schema.fields());
-        let arrays = columns.map(|(column, field)| column.into_arrow(count, field.data_type()));
+        let arrays =
+            self.into_columns().zip(schema.fields()).map(|(column, field)| column.into_array(count, field));
         Ok(RecordBatch::try_new(schema.clone(), arrays.collect::<Result<_>>()?)?)
+    }
+
+    pub fn into_leaves(self, schema: &SchemaRef, each: EachLeaf<'_>) -> Result<()> {
+        let count = self.count();
+        self.into_columns()
+            .zip(schema.fields())
+            .try_for_each(|(column, field)| column.into_leaves(count, field, each))
     }
 }

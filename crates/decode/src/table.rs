@@ -12,7 +12,6 @@ use freshet_model::schema::{ROOT_ID, Schema};
 use freshet_model::segment::{NO_ID, RowKey};
 use freshet_model::time::{Micros, TimeReader, hour_of};
 
-use crate::column::Values;
 use crate::json::{Flaw, text_of};
 use crate::learn::{Learner, Lesson, fixes_a_type};
 use crate::lookup::{find, hash_id_value};
@@ -20,9 +19,9 @@ use crate::plan::Plan;
 use crate::registry::KnownTable;
 use crate::rescue;
 use crate::row::{MAX_CELLS, write_row};
-use crate::slice::{CELL_BYTES, Rows, Slice};
+use crate::slice::{Rows, Slice};
 
-/// A slice ends here, which bounds the memory that a wide and sparse table takes at once.
+/// A slice ends after this much input, so that its columns stay in the processor's cache.
 pub const SLICE_BYTES: usize = 4 << 20;
 const WARMED_AT_ONCE: usize = 16;
 const PATHS_COUNTED: usize = 8;
@@ -89,7 +88,6 @@ pub struct TableRows {
 #[derive(Default)]
 struct Draft {
     keys: Vec<RowKey>,
-    cells: usize,
     text_bytes: usize,
     tally: Tally,
     rejected: Vec<(u32, Rejection)>,
@@ -130,10 +128,7 @@ impl TableRows {
             .base
             .as_ref()
             .map_or_else(|| Arc::new(Plan::new(done.schema(), &done.keys)), |base| base.plan());
-        let rows = Rows::new(
-            done.schema(),
-            records.len().min(SLICE_BYTES / 4 / CELL_BYTES / plan.leaf_count.max(1)),
-        );
+        let rows = Rows::new(done.schema(), records.len());
         let draft = Draft { keys: Vec::with_capacity(records.len().min(1 << 14)), ..Draft::default() };
         let mut decoder =
             TableDecoder { batch, limits, done, plan, rows, draft, times: TimeReader::default() };
@@ -158,8 +153,7 @@ impl TableDecoder<'_> {
     fn fill_slice(&mut self, records: &[Routed]) -> usize {
         loop {
             let (mut next, mut is_whole) = (0, true);
-            while next < records.len() && self.draft.cells * CELL_BYTES + self.draft.text_bytes < SLICE_BYTES
-            {
+            while next < records.len() && self.draft.text_bytes < SLICE_BYTES {
                 if next % WARMED_AT_ONCE == 0 {
                     self.warm(&records[next..]);
                 }
@@ -202,10 +196,10 @@ impl TableDecoder<'_> {
     }
 
     fn close_slice(&mut self) {
-        let Draft { mut keys, cells, text_bytes, tally, rejected, first_without_time } =
+        let Draft { mut keys, text_bytes, tally, rejected, first_without_time } =
             std::mem::take(&mut self.draft);
         if !keys.is_empty() {
-            self.done.slices.push(self.rows.take_slice(&keys, cells, text_bytes));
+            self.done.slices.push(self.rows.take_slice(&keys, text_bytes));
         }
         self.done.tally.add(&tally);
         self.done.rejected.extend(rejected);
@@ -238,7 +232,7 @@ impl TableDecoder<'_> {
         self.set_time(slot, time);
         let (id, tally) = (hash_id_value(found.id), &mut self.draft.tally);
         if !found.rescued.is_empty() {
-            self.rows.rescued.set_bytes(slot, &rescue::to_json(&found.rescued));
+            self.rows.rescued.push_bytes(slot, &rescue::to_json(&found.rescued));
             for value in &found.rescued {
                 tally.rescued_values += 1;
                 if fixes_a_type(value.json) {
@@ -252,7 +246,6 @@ impl TableDecoder<'_> {
         tally.without_id += u64::from(id == NO_ID);
         tally.cover(time, time);
         self.draft.keys.push(RowKey { id, content, hour: hour_of(time), record: index });
-        self.draft.cells += found.cells;
         self.draft.text_bytes += record.len();
         Ok(Outcome::Stored)
     }
@@ -271,17 +264,14 @@ impl TableDecoder<'_> {
         let mut column = &mut self.rows.fields;
         for &position in &self.plan.time_path {
             // A struct above the time is present even if the event left it out.
-            if column.len <= slot || column.is_null(slot) {
+            if !column.ends_with_value_at(slot) {
                 column.truncate(slot);
                 column.pad(slot);
                 column.len += 1;
             }
             column = &mut column.children()[position];
         }
-        match &mut column.values {
-            Values::Long(times) if times.len() > slot => times[slot] = time,
-            _ => column.set_long(slot, time),
-        }
+        column.set_long(slot, time);
     }
 
     #[cold]

@@ -25,7 +25,9 @@ pub struct Checkpoint {
 pub enum Refused {
     #[error("another process has stored some of the same records")]
     Overlap { shard: String },
-    #[error("the process was held up for so long that its upload may have been cleaned up")]
+    #[error(
+        "an upload may have been cleaned up, because the process was held up for an hour or its clock is behind"
+    )]
     TooOld,
 }
 

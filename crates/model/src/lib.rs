@@ -6,6 +6,7 @@ pub mod dead_letter;
 pub mod env;
 pub mod envelope;
 pub mod hash;
+pub mod leaves;
 pub mod limits;
 pub mod names;
 pub mod schema;

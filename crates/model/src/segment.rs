@@ -19,8 +19,6 @@ pub struct SliceEntry {
     pub offset: u64,
     pub rows: u32,
     pub column_bytes: u32,
-    /// Roughly what the rows take as Arrow arrays.
-    pub memory_bytes: u32,
     pub keys_checksum: u64,
     pub columns_checksum: u64,
 }

@@ -78,11 +78,9 @@ impl Site {
             .iter()
             .filter_map(|path| old_object(path.filename()?))
             .collect_vec();
-        if old.is_empty() {
-            return Ok(());
-        }
+        let Some(newest) = old.iter().map(|object| made_at(*object)).max() else { return Ok(()) };
         // From here on, a worker that wakes from a long pause cannot commit one of them.
-        self.ledger.raise_horizon(horizon).await?;
+        self.ledger.raise_horizon(newest + 1).await?;
         // An older copy of the ledger would not know segments that are still needed.
         let rows = self.ledger.tables_since(-1).await?;
         for rows in rows.iter().filter(|row| !row.is_dropped).collect_vec().chunks(256) {

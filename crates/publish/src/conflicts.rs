@@ -22,6 +22,8 @@ use crate::fresh::{CONFLICT, FreshRows};
 use crate::parts::Part;
 use crate::slices::{self, Section};
 
+const CELLS_AT_ONCE: usize = 1 << 20;
+
 impl Site {
     /// Returns the place of the last segment of dead letters that this made.
     pub(crate) async fn store_conflicts(&self, fresh: &Arc<FreshRows>) -> Result<Option<Place>> {
@@ -53,18 +55,30 @@ impl Site {
                 for (selection, whole) in selections.iter().zip(wholes) {
                     let slice = &fresh.slices[selection.slice];
                     let (keys, columns) = whole.split_at(whole.len() - slice.entry.column_bytes as usize);
-                    let (keys, mut rows) = (slice.keys(keys)?.collect_vec(), Rows::new(&def.schema, 0));
-                    rows.load(slice.columns(columns)?, &selection.rows)?;
-                    let batch = rows.into_arrow(&arrow)?;
-                    for (row, number) in selection.rows.iter().cloned().flatten().enumerate() {
-                        let (event, origin) =
-                            (rebuild_event(&def.schema, &batch, row), origins.of(keys[number].record));
-                        letters.push(&DeadLetter {
-                            rejection,
-                            origin,
-                            event_type: Some(&def.event_type),
-                            record: event.as_bytes(),
-                        });
+                    let keys = slice.keys(keys)?.collect_vec();
+                    let columns = slice.columns(columns)?;
+                    // Few rows of a wide table at a time, because Arrow gives each null a slot.
+                    for numbers in selection
+                        .rows
+                        .iter()
+                        .cloned()
+                        .flatten()
+                        .collect_vec()
+                        .chunks(1 + CELLS_AT_ONCE / def.schema.leaf_count())
+                    {
+                        let mut rows = Rows::new(&def.schema, numbers.len());
+                        rows.load(columns, &numbers.iter().map(|&number| number..number + 1).collect_vec())?;
+                        let batch = rows.into_arrow(&arrow)?;
+                        for (row, &number) in numbers.iter().enumerate() {
+                            let (event, origin) =
+                                (rebuild_event(&def.schema, &batch, row), origins.of(keys[number].record));
+                            letters.push(&DeadLetter {
+                                rejection,
+                                origin,
+                                event_type: Some(&def.event_type),
+                                record: event.as_bytes(),
+                            });
+                        }
                     }
                 }
                 anyhow::Ok(letters.finish())

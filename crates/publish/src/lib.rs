@@ -30,7 +30,7 @@ pub struct Site {
     pub lake: Lake,
     pub budget: Budget,
     pub limits: Limits,
-    /// Every column of an open row group has buffers and a compressor, so few are open at once.
+    /// Bounds the parts in memory, over all tables.
     encoders: Arc<Semaphore>,
 }
 

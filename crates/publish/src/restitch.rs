@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use freshet_lake::data::{DataWriter, Layout, RowGroupEncoder, hour_of_file, read_file};
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use freshet_lake::data::{DataWriter, Layout, RowGroup, hour_of_file, read_file};
 use freshet_lake::{Change, DataFile, Stamp, Table};
 use freshet_model::compute::{Task, compute};
 use freshet_model::schema::{Field, FieldId};
@@ -76,24 +78,23 @@ impl Site {
             .with_context(|| format!("{} is not partitioned by hour", files[0].file_path()))?;
         let _turn = self.encoders.acquire().await?;
         let mut writer = DataWriter::new(&self.lake, &def, layout.clone(), staging);
-        let (mut encoder, mut held_bytes) = (None::<RowGroupEncoder>, 0);
+        let (mut held, mut held_bytes) = (Vec::new(), 0);
+        let encode = |batches: Vec<RecordBatch>| {
+            let layout = layout.clone();
+            compute(move || RowGroup::of_batch(&layout, hour, &concat_batches(&layout.arrow, &batches)?))
+        };
         for file in &files {
             let mut batches = Box::pin(read_file(&self.lake.storage, file, layout.arrow.clone()).await?);
             while let Some(batch) = batches.try_next().await? {
-                held_bytes += batch.get_array_memory_size();
-                let (layout, open) = (layout.clone(), encoder.take());
-                let open = compute(move || RowGroupEncoder::extend(open, &layout, hour, &batch)).await?;
-                if held_bytes < self.budget.part_bytes {
-                    encoder = Some(open);
-                } else {
-                    writer.append(compute(|| open.finish()).await?).await?;
+                if held_bytes >= self.budget.part_bytes {
+                    writer.append(encode(std::mem::take(&mut held)).await?).await?;
                     held_bytes = 0;
                 }
+                held_bytes += batch.get_array_memory_size();
+                held.push(batch);
             }
         }
-        if let Some(open) = encoder {
-            writer.append(compute(|| open.finish()).await?).await?;
-        }
+        writer.append(encode(held).await?).await?;
         writer.finish().await
     }
 }

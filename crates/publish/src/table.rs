@@ -3,18 +3,23 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use freshet_lake::data::{DataWriter, Layout, RowGroup, RowGroupEncoder};
+use arrow::array::UInt32Array;
+use arrow::compute::take;
+use freshet_decode::Rows;
+use freshet_lake::data::{DataWriter, Layout, RowGroup};
 use freshet_lake::{Change, DataFile, Stamp, Superseded, Table};
 use freshet_ledger::{Dropped, Verdicts};
 use freshet_model::compute::{Task, compute};
 use freshet_model::segment::{IdRun, Place};
 use freshet_model::table::TableDef;
+use freshet_model::time::Hour;
 use freshet_storage::Staging;
 use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
 
 use crate::Site;
 use crate::fresh::FreshRows;
-use crate::parts::{Part, PartReader};
+use crate::parts::Part;
 use crate::slices::SliceRef;
 
 pub struct Prepared {
@@ -92,43 +97,47 @@ impl Site {
         let mut encoded = parts
             .map(|part| Task::spawn(self.clone().encode(fresh.clone(), layout.clone(), part)))
             .buffered(self.budget.lanes + 1);
-        while let Some(part) = encoded.try_next().await? {
-            rescued_values += part.rescued_values;
-            for group in part.groups {
+        while let Some((groups, rescued)) = encoded.try_next().await? {
+            rescued_values += rescued;
+            for group in groups {
                 writer.append(group).await?;
             }
         }
         Ok((writer.finish().await?, rescued_values))
     }
 
-    async fn encode(self, fresh: Arc<FreshRows>, layout: Arc<Layout>, part: Part) -> Result<EncodedPart> {
+    /// Returns a row group for each hour of the part, and how many rescued values they hold.
+    async fn encode(
+        self,
+        fresh: Arc<FreshRows>,
+        layout: Arc<Layout>,
+        part: Part,
+    ) -> Result<(Vec<RowGroup>, u64)> {
         let _turn = self.encoders.acquire().await?;
-        let (mut reader, mut encoded) =
-            (PartReader::new(fresh, layout.arrow.clone(), &part), EncodedPart::default());
-        while !reader.is_done() {
-            reader.read(&self.lake.storage).await?;
-            let layout = layout.clone();
-            let step = move || {
-                for (hour, rows) in reader.decode()? {
-                    encoded.rescued_values += freshet_decode::count_rescued(&rows);
-                    let open = RowGroupEncoder::extend(encoded.open.take(), &layout, hour, &rows)?;
-                    if reader.is_done() {
-                        encoded.groups.push(open.finish()?)
-                    } else {
-                        encoded.open = Some(open)
-                    }
-                }
-                anyhow::Ok((reader, encoded))
-            };
-            (reader, encoded) = compute(step).await?;
-        }
-        Ok(encoded)
+        let (rows, hours) = fresh.read(&self.lake.storage, &fresh.select(&part)).await?;
+        compute(move || {
+            let rescued_values = rows.rescued_values();
+            Ok((encode_by_hour(&layout, rows, hours)?, rescued_values))
+        })
+        .await
     }
 }
 
-#[derive(Default)]
-struct EncodedPart {
-    groups: Vec<RowGroup>,
-    open: Option<RowGroupEncoder>,
-    rescued_values: u64,
+fn encode_by_hour(layout: &Layout, rows: Rows, mut hours: Vec<Hour>) -> Result<Vec<RowGroup>> {
+    let order = (!hours.is_sorted()).then(|| {
+        UInt32Array::from((0..hours.len() as u32).sorted_by_key(|&row| hours[row as usize]).collect_vec())
+    });
+    hours.sort();
+    let mut groups =
+        hours.chunk_by(|a, b| a == b).map(|run| (RowGroup::new(run[0]), run.len())).collect_vec();
+    rows.into_leaves(&layout.arrow, &mut |leaf| {
+        let (leaf, mut start) =
+            (order.as_ref().map_or(Ok(leaf.clone()), |order| take(&leaf, order, None))?, 0);
+        for (group, count) in &mut groups {
+            group.push(layout, &leaf.slice(start, *count))?;
+            start += *count;
+        }
+        Ok(())
+    })?;
+    Ok(groups.into_iter().map(|(group, _)| group).collect())
 }

@@ -103,7 +103,11 @@ fn reword(error: DataFusionError) -> anyhow::Error {
         {
             anyhow!("{}; `freshet tables` lists the tables", message.replace("freshet.events.", ""))
         }
-        root => anyhow!("{}", root.strip_backtrace()),
+        DataFusionError::ParquetError(cause) => anyhow!(
+            "cannot read a data file: {}",
+            cause.to_string().rsplit("error: ").next().unwrap_or_default()
+        ),
+        root => anyhow!("{}", root.message()),
     }
 }
 

@@ -45,8 +45,9 @@ pub async fn ingest(data: &Data, inputs: Vec<Input>, again: bool) -> Result<Summ
         match run.store(&pipeline).await {
             // Another process is loading the same file, and this one goes on after what that has stored.
             Err(error)
-                if error.is::<Refused>() && !again && run.inputs.iter().all(|input| input.size.is_some()) => {
-            }
+                if matches!(error.downcast_ref(), Some(Refused::Overlap { .. }))
+                    && !again
+                    && run.inputs.iter().all(|input| input.size.is_some()) => {}
             outcome => break outcome,
         }
     };

@@ -36,6 +36,12 @@ pub struct TestEnv {
     pub clock_shift: AtomicI64,
 }
 
+impl TestEnv {
+    fn two_hours_on() -> Arc<Self> {
+        Arc::new(Self { clock_shift: (2 * HOUR).into(), ..Self::default() })
+    }
+}
+
 impl Env for TestEnv {
     fn now(&self) -> Micros {
         SystemEnv.now() + self.clock_shift.load(SeqCst)
@@ -105,8 +111,8 @@ fn survives(fault: Fault) {
     let x = |id: Value, body| event(id, body).to_string().replace("\"t\"", "\"x\"") + "\n";
     let first = x(json!(1), json!({ "v": 1 }));
     let second = [
-        first.clone(),
         x(json!(1), json!({ "v": 9 })),
+        first.clone(),
         x(json!(2), json!({ "v": 2.5 })),
         x(Value::Null, json!({ "v": 3, "w": { "k": 1 } })),
         "{\"event_name\":\"y\",\"v\":4}\nnonsense\n".to_owned(),
@@ -145,7 +151,7 @@ fn survives(fault: Fault) {
         ingest(
             &sandbox,
             "second",
-            Arc::new(TestEnv { clock_shift: (2 * HOUR).into(), ..TestEnv::default() }),
+            TestEnv::two_hours_on(),
         )
         .unwrap();
         assert_eq!(query(&sandbox, checks), expected, "{fault:?} at step {step}");
@@ -177,11 +183,8 @@ fn a_disk_that_fills_at_any_step_is_named_and_costs_nothing() {
     survives(Fault::DiskFull);
 }
 
-/// Runs `meanwhile` just after the first step of one kind, as if the process were frozen there.
-struct Pause<F> {
-    at: Step,
-    meanwhile: std::sync::Mutex<Option<F>>,
-}
+/// Runs `meanwhile` just after the first object is written, as if the process were frozen there.
+struct Pause<F>(std::sync::Mutex<Option<F>>);
 
 impl<F: FnOnce() + Send + 'static> Env for Pause<F> {
     fn now(&self) -> Micros {
@@ -193,8 +196,8 @@ impl<F: FnOnce() + Send + 'static> Env for Pause<F> {
     }
 
     fn after(&self, step: Step) -> io::Result<()> {
-        if step == self.at
-            && let Some(meanwhile) = self.meanwhile.lock().unwrap().take()
+        if step == Step::Put
+            && let Some(meanwhile) = self.0.lock().unwrap().take()
         {
             std::thread::spawn(meanwhile).join().unwrap();
         }
@@ -203,25 +206,19 @@ impl<F: FnOnce() + Send + 'static> Env for Pause<F> {
 }
 
 #[test]
-fn a_worker_that_wakes_after_its_upload_was_cleaned_up_cannot_commit_it() {
+fn a_worker_that_wakes_after_its_upload_was_cleaned_up_loses_nothing() {
     let sandbox = Arc::new(Sandbox::new());
     sandbox.write("empty", "");
     sandbox.write("a", without_ids(0..3));
     let other = sandbox.clone();
     let clean_up = move || {
         assert_eq!(other.stored("segments/").len(), 1);
-        ingest(
-            &other,
-            "empty",
-            Arc::new(TestEnv { clock_shift: (HOUR + 300_000).into(), ..TestEnv::default() }),
-        )
-        .unwrap();
+        ingest(&other, "empty", TestEnv::two_hours_on()).unwrap();
         assert_eq!(other.stored("segments/").len(), 0);
-        other.append("a", without_ids(3..4));
-        std::thread::sleep(Duration::from_millis(400));
     };
-    ingest(&sandbox, "a", Arc::new(Pause { at: Step::Put, meanwhile: Some(clean_up).into() })).unwrap();
-    sandbox.assert_holds(0..4);
+    ingest(&sandbox, "a", Arc::new(Pause(Some(clean_up).into()))).unwrap_err();
+    ingest(&sandbox, "a", Arc::new(SystemEnv)).unwrap();
+    sandbox.assert_holds(0..3);
 }
 
 #[test]
@@ -238,7 +235,7 @@ fn a_catalog_commit_that_lands_only_after_the_restart_began_adds_its_rows_once()
     // The restart has loaded the table and written its data file when the other commit lands.
     let other = sandbox.clone();
     let land = move || ingest(&other, "b", Arc::new(SystemEnv)).unwrap();
-    ingest(&sandbox, "b", Arc::new(Pause { at: Step::Put, meanwhile: Some(land).into() })).unwrap();
+    ingest(&sandbox, "b", Arc::new(Pause(Some(land).into()))).unwrap();
     assert_eq!(sandbox.column("select n from t order by n"), json!([0, 1, 2, 3, 4, 5]));
     assert_eq!(sandbox.stored(".parquet").len(), 2);
 }

@@ -1,72 +1,59 @@
 //! Picks each column's encoding from a sample of its values.
-//!
-//! Only encodings that Presto, Trino, Spark and DuckDB all read are used.
 
 use std::hash::Hash;
+use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use foldhash::{HashSet, HashSetExt};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
-use parquet::schema::types::SchemaDescriptor;
+use parquet::file::properties::{WriterProperties, WriterPropertiesPtr};
 
 const SAMPLE: usize = 512;
+/// Fewer values repay neither a dictionary's own page nor the headers of deltas.
+const FEW_VALUES: usize = 32;
 
-pub fn common_properties() -> WriterPropertiesBuilder {
-    WriterProperties::builder()
+fn properties(encoding: Encoding, has_dictionary: bool) -> WriterPropertiesPtr {
+    let builder = WriterProperties::builder()
         .set_created_by(concat!("freshet version ", env!("CARGO_PKG_VERSION")).to_owned())
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .set_dictionary_enabled(false)
-        .set_write_batch_size(4096)
+        .set_write_batch_size(4096);
+    Arc::new(builder.set_encoding(encoding).set_dictionary_enabled(has_dictionary).build())
 }
 
-pub fn properties_for(sample: &RecordBatch, schema: &SchemaDescriptor) -> WriterProperties {
-    let mut leaves = Vec::new();
-    sample.columns().iter().for_each(|column| collect_leaves(column, &mut leaves));
-    let mut properties = common_properties();
-    for (leaf, column) in leaves.into_iter().zip(schema.columns()) {
-        if repeats(leaf) {
-            properties = properties.set_column_dictionary_enabled(column.path().clone(), true);
-        } else if matches!(leaf.data_type(), DataType::Int64 | DataType::Timestamp(..)) {
-            properties = properties.set_column_encoding(column.path().clone(), Encoding::DELTA_BINARY_PACKED);
-        } else if *leaf.data_type() == DataType::Utf8 {
-            properties =
-                properties.set_column_encoding(column.path().clone(), Encoding::DELTA_LENGTH_BYTE_ARRAY);
-        }
-    }
-    properties.build()
-}
+pub static PLAIN: LazyLock<WriterPropertiesPtr> = LazyLock::new(|| properties(Encoding::PLAIN, false));
+static DICTIONARY: LazyLock<WriterPropertiesPtr> = LazyLock::new(|| properties(Encoding::PLAIN, true));
+static DELTAS: LazyLock<WriterPropertiesPtr> =
+    LazyLock::new(|| properties(Encoding::DELTA_BINARY_PACKED, false));
+static LENGTHS_APART: LazyLock<WriterPropertiesPtr> =
+    LazyLock::new(|| properties(Encoding::DELTA_LENGTH_BYTE_ARRAY, false));
 
-fn collect_leaves<'a>(array: &'a ArrayRef, leaves: &mut Vec<&'a ArrayRef>) {
-    match array.data_type() {
-        DataType::Struct(_) => {
-            array.as_struct().columns().iter().for_each(|child| collect_leaves(child, leaves))
+pub fn properties_for(values: &ArrayRef) -> &'static WriterPropertiesPtr {
+    match values.data_type() {
+        _ if values.len() - values.null_count() < FEW_VALUES => &PLAIN,
+        DataType::Utf8 if recur(values, |slot| values.as_string::<i32>().value(slot)) => &DICTIONARY,
+        DataType::Int64 if recur(values, |slot| values.as_primitive::<Int64Type>().value(slot)) => {
+            &DICTIONARY
         }
-        DataType::List(_) => collect_leaves(array.as_list::<i32>().values(), leaves),
-        _ => leaves.push(array),
+        DataType::Float64
+            if recur(values, |slot| values.as_primitive::<Float64Type>().value(slot).to_bits()) =>
+        {
+            &DICTIONARY
+        }
+        DataType::Utf8 => &LENGTHS_APART,
+        DataType::Int64 | DataType::Timestamp(..) => &DELTAS,
+        _ => &PLAIN,
     }
 }
 
 /// Whether values recur often enough to repay a dictionary.
-fn repeats(leaf: &ArrayRef) -> bool {
-    fn recur<T: Hash + Eq>(leaf: &ArrayRef, value: impl Fn(usize) -> T) -> bool {
-        let present = leaf.len() - leaf.null_count();
-        // The dictionary's own page costs more than a few rows save.
-        if present < 32 {
-            return false;
-        }
-        let (mut distinct, mut sampled) = (HashSet::with_capacity(present.min(SAMPLE)), 0);
-        for slot in (0..leaf.len()).step_by(present.div_ceil(SAMPLE)).filter(|&slot| leaf.is_valid(slot)) {
-            distinct.insert(value(slot));
-            sampled += 1;
-        }
-        distinct.len() * 4 <= sampled * 3
+fn recur<T: Hash + Eq>(values: &ArrayRef, value: impl Fn(usize) -> T) -> bool {
+    let present = values.len() - values.null_count();
+    let step = present.div_ceil(SAMPLE);
+    let mut distinct = HashSet::with_capacity(present.min(SAMPLE));
+    match values.nulls() {
+        Some(nulls) => distinct.extend(nulls.valid_indices().step_by(step).map(value)),
+        None => distinct.extend((0..present).step_by(step).map(value)),
     }
-    match leaf.data_type() {
-        DataType::Utf8 => recur(leaf, |slot| leaf.as_string::<i32>().value(slot)),
-        DataType::Int64 => recur(leaf, |slot| leaf.as_primitive::<Int64Type>().value(slot)),
-        DataType::Float64 => recur(leaf, |slot| leaf.as_primitive::<Float64Type>().value(slot).to_bits()),
-        _ => false,
-    }
+    distinct.len() * 4 <= present.div_ceil(step) * 3
 }

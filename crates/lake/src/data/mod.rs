@@ -7,6 +7,6 @@ mod statistics;
 mod writer;
 
 pub use reader::{read_file, read_footer};
-pub use row_group::{Layout, RowGroup, RowGroupEncoder};
+pub use row_group::{Layout, RowGroup};
 pub use statistics::hour_of_file;
 pub use writer::DataWriter;

@@ -9,7 +9,7 @@ use freshet_storage::{Path, Staging, Upload};
 use iceberg::spec::DataFile;
 use parquet::file::writer::SerializedFileWriter;
 
-use super::encodings::common_properties;
+use super::encodings::PLAIN;
 use super::row_group::{Layout, RowGroup};
 use super::statistics::describe_file;
 use crate::{Lake, table_folder};
@@ -76,11 +76,7 @@ impl DataWriter {
     fn open_file(&self, hour: Hour) -> Result<OpenFile> {
         let path =
             self.folder.clone().join(format!("{}-{}.parquet", format_hour(hour), self.lake.env.new_id()));
-        let parquet = SerializedFileWriter::new(
-            Vec::new(),
-            self.layout.parquet.root_schema_ptr(),
-            Arc::new(common_properties().build()),
-        )?;
+        let parquet = SerializedFileWriter::new(Vec::new(), self.layout.parquet.clone(), PLAIN.clone())?;
         Ok(OpenFile {
             hour,
             location: self.lake.storage.location(&path),

@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from pyiceberg.catalog.sql import SqlCatalog
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = Path(os.environ.get("FRESHET_BINARY", ROOT / "target/debug/freshet")).resolve()
+
+
+def plain(value):
+    """A value from another engine, as Freshet prints it in JSON."""
+    if isinstance(value, dict):
+        return {key: plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [plain(inner) for inner in value]
+    if isinstance(value, datetime):
+        digits = "seconds" if not value.microsecond else "microseconds" if value.microsecond % 1000 else "milliseconds"
+        return value.isoformat(timespec=digits).replace("+00:00", "Z")
+    return value.hex() if isinstance(value, bytes) else value
+
+
+def in_order(rows):
+    # As text, so that 10 and 10.0 differ.
+    return sorted(json.dumps(plain(row), sort_keys=True) for row in rows)
+
+
+class Freshet:
+    def __init__(self, data):
+        self.data = data
+
+    def command(self, *args):
+        return [str(BINARY), "--data", str(self.data), *map(str, args)]
+
+    def run(self, *args, stdin="", status=0):
+        done = subprocess.run(self.command(*args), input=stdin, text=True, capture_output=True)
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else done.stdout
+
+    def load(self, *events, status=0):
+        defaults = {"event_name": "t", "occurred_at": "2026-03-02T10:00:00Z"}
+        return self.run("ingest", "-", stdin="\n".join(json.dumps(defaults | event) for event in events), status=status)
+
+    def sql(self, query):
+        return [json.loads(line) for line in self.run("sql", "--format", "json", stdin=query).split("\n") if line]
+
+    @property
+    def catalog(self):
+        return SqlCatalog("freshet", uri=f"sqlite:///{self.data}/catalog.db")
+
+    def table(self, name="events.t"):
+        return self.catalog.load_table(name)
+
+    def assert_pyiceberg_agrees(self, name="events.t"):
+        ours = self.sql(f"select * from {name}")
+        assert ours and in_order(self.table(name).scan().to_arrow().to_pylist()) == in_order(ours)
+
+
+@pytest.fixture
+def freshet(tmp_path):
+    return Freshet(tmp_path / "data")
