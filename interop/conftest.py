@@ -4,6 +4,7 @@ import subprocess
 from datetime import datetime
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
@@ -21,6 +22,15 @@ def plain(value):
         digits = "seconds" if not value.microsecond else "microseconds" if value.microsecond % 1000 else "milliseconds"
         return value.isoformat(timespec=digits).replace("+00:00", "Z")
     return value.hex() if isinstance(value, bytes) else value
+
+
+def as_pyiceberg_reads(value, kind):
+    """PyIceberg reads a null list of structs as an empty one, whoever wrote the file."""
+    if pa.types.is_struct(kind) and value is not None:
+        return {key: as_pyiceberg_reads(inner, kind[key].type) for key, inner in value.items()}
+    if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and (value or pa.types.is_struct(kind.value_type)):
+        return [as_pyiceberg_reads(inner, kind.value_type) for inner in value or []]
+    return value
 
 
 def in_order(rows):
@@ -56,7 +66,9 @@ class Freshet:
 
     def assert_pyiceberg_agrees(self, name="events.t"):
         ours = self.sql(f"select * from {name}")
-        assert ours and in_order(self.table(name).scan().to_arrow().to_pylist()) == in_order(ours)
+        theirs = self.table(name).scan().to_arrow()
+        expected = [as_pyiceberg_reads(row, pa.struct(theirs.schema)) for row in ours]
+        assert ours and in_order(theirs.to_pylist()) == in_order(expected)
 
 
 @pytest.fixture

@@ -70,6 +70,12 @@ def test_random_events(freshet):
         freshet.assert_pyiceberg_agrees(f"events.t{n}")
 
 
+def test_a_null_list_of_structs_is_null_in_the_file(freshet):
+    freshet.load({"n": 1}, {"n": 2, "l": []}, {"n": 3, "l": [{"x": 1}]})
+    lists = duckdb.execute("select l from read_parquet(?) order by n", [f"{freshet.data}/warehouse/**/*.parquet"]).fetchall()
+    assert lists == [(None,), ([],), ([{"x": 1}],)]
+
+
 def test_bounds_prune_files_and_lose_no_row(freshet):
     texts = ["a" * 100 + "x", "é" * 100, "\U0010ffff" * 40, "z" * 63 + "台北"]
     for hour, text in enumerate(texts):

@@ -14,7 +14,13 @@ fn range(shard: &str, after: impl Into<Position>, last: impl Into<Position>) -> 
 }
 
 fn checkpoint(ranges: Vec<SourceRange>) -> Checkpoint {
-    Checkpoint { segment: SystemEnv.new_id(), writer: SystemEnv.new_id(), directory: Vec::new(), ranges, marks: Vec::new() }
+    Checkpoint {
+        segment: SystemEnv.new_id(),
+        writer: SystemEnv.new_id(),
+        directory: Vec::new(),
+        ranges,
+        marks: Vec::new(),
+    }
 }
 
 #[tokio::test]
@@ -23,22 +29,35 @@ async fn ranges_may_touch_or_leave_gaps_but_never_overlap() {
     let (ledger, other_process) = (open(&folder).await, open(&folder).await);
     assert_eq!(ledger.commit(&checkpoint(vec![range("a", 10, 20), range("a", 300, 400)])).await.unwrap(), 1);
     for (after, last) in [(10, 20), (19, 30), (0, 11), (12, 13), (0, 500)] {
-        let refused = other_process.commit(&checkpoint(vec![range("0", 0, 1), range("a", after, last)])).await.unwrap_err();
+        let refused = other_process
+            .commit(&checkpoint(vec![range("0", 0, 1), range("a", after, last)]))
+            .await
+            .unwrap_err();
         assert_eq!(refused.downcast::<Refused>().unwrap(), Refused::Overlap { shard: "a".into() });
     }
     assert_eq!(ledger.ranges("0").await.unwrap(), []);
     assert_eq!(ledger.ranges("a").await.unwrap(), [range("a", 10, 20), range("a", 300, 400)]);
 
-    assert_eq!(other_process.commit(&checkpoint(vec![range("a", 20, 300), range("b", 10, 20)])).await.unwrap(), 2);
+    assert_eq!(
+        other_process.commit(&checkpoint(vec![range("a", 20, 300), range("b", 10, 20)])).await.unwrap(),
+        2
+    );
     assert_eq!(ledger.ranges("a").await.unwrap(), [range("a", 10, 400)]);
 }
 
 #[tokio::test]
 async fn positions_may_be_longer_than_any_integer() {
     let folder = TempDir::new().unwrap();
-    let (ledger, position) = (open(&folder).await, |number: u32| Position(format!("{number:0129}").into_bytes()));
+    let (ledger, position) =
+        (open(&folder).await, |number: u32| Position(format!("{number:0129}").into_bytes()));
     ledger.commit(&checkpoint(vec![range("a", Position::default(), position(10))])).await.unwrap();
-    assert!(ledger.commit(&checkpoint(vec![range("a", position(9), position(11))])).await.unwrap_err().is::<Refused>());
+    assert!(
+        ledger
+            .commit(&checkpoint(vec![range("a", position(9), position(11))]))
+            .await
+            .unwrap_err()
+            .is::<Refused>()
+    );
     ledger.commit(&checkpoint(vec![range("a", position(10), position(11))])).await.unwrap();
 }
 
@@ -54,7 +73,13 @@ async fn an_upload_from_before_the_horizon_is_refused() {
 #[tokio::test]
 async fn a_later_format_is_refused() {
     let folder = TempDir::new().unwrap();
-    sqlx::query("update ledger set format = 2").execute(open(&folder).await.database().reader()).await.unwrap();
-    let refused = Ledger::open(&folder.path().join("ledger.db"), "file:///data", Arc::new(SystemEnv)).await.err().unwrap();
+    sqlx::query("update ledger set format = 2")
+        .execute(open(&folder).await.database().reader())
+        .await
+        .unwrap();
+    let refused = Ledger::open(&folder.path().join("ledger.db"), "file:///data", Arc::new(SystemEnv))
+        .await
+        .err()
+        .unwrap();
     assert!(refused.to_string().contains("a later version of Freshet"));
 }

@@ -11,18 +11,19 @@ use datafusion::common::stats::Precision;
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
 use datafusion::error::Result;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
-use freshet_lake::data::read_footer;
 use freshet_lake::{DataFile, Table};
 use freshet_model::schema::{Field, Schema};
 use freshet_storage::Storage;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
+use parquet::file::metadata::PageIndexPolicy;
 
 use crate::bounds::Bounds;
 use crate::external;
@@ -68,11 +69,23 @@ impl IcebergTable {
         Ok(matching.sorted_by(|a, b| a.file_path().cmp(b.file_path())).collect())
     }
 
-    async fn to_scan(&self, file: DataFile, nested: &[&Condition]) -> anyhow::Result<PartitionedFile> {
+    async fn to_scan(
+        &self,
+        file: DataFile,
+        nested: &[&Condition],
+        session: &dyn Session,
+    ) -> anyhow::Result<PartitionedFile> {
         let mut scan = PartitionedFile::new("", file.file_size_in_bytes());
         scan.object_meta.location = self.storage.path_of(file.file_path())?;
         if !nested.is_empty() {
-            scan = scan.with_extension(access_plan(&read_footer(&self.storage, &file).await?, nested));
+            // Through the cache, so that the scan has the page index too and reads only the chosen pages.
+            let (store, cache) =
+                (self.storage.object_store(), session.runtime_env().cache_manager.get_file_metadata_cache());
+            let reader =
+                DFParquetMetadata::new(&store, &scan.object_meta).with_file_metadata_cache(Some(cache));
+            let footer =
+                reader.with_page_index_policy(Some(PageIndexPolicy::Optional)).fetch_metadata().await?;
+            scan = scan.with_extension(access_plan(&footer, nested));
         }
         Ok(scan)
     }
@@ -115,7 +128,7 @@ impl TableProvider for IcebergTable {
         } else {
             rows.to_inexact()
         });
-        let scans = files.into_iter().map(|file| self.to_scan(file, &nested)).collect_vec();
+        let scans = files.into_iter().map(|file| self.to_scan(file, &nested, session)).collect_vec();
         let scans: Vec<_> = stream::iter(scans).buffered(8).try_collect().await.map_err(external)?;
         let config =
             FileScanConfigBuilder::new(store_url(), Arc::new(ParquetSource::new(self.arrow.clone())))

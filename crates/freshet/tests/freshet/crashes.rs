@@ -148,12 +148,7 @@ fn survives(fault: Fault) {
         );
 
         // Late enough for abandoned uploads to be swept.
-        ingest(
-            &sandbox,
-            "second",
-            TestEnv::two_hours_on(),
-        )
-        .unwrap();
+        ingest(&sandbox, "second", TestEnv::two_hours_on()).unwrap();
         assert_eq!(query(&sandbox, checks), expected, "{fault:?} at step {step}");
         assert_eq!(sandbox.stored("segments/"), [] as [std::path::PathBuf; 0], "{fault:?} at step {step}");
         if env.begun.load(SeqCst) <= step {

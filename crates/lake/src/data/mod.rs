@@ -6,7 +6,7 @@ mod row_group;
 mod statistics;
 mod writer;
 
-pub use reader::{read_file, read_footer};
+pub use reader::read_file;
 pub use row_group::{Layout, RowGroup};
 pub use statistics::hour_of_file;
 pub use writer::DataWriter;

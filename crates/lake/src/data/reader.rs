@@ -14,7 +14,7 @@ use parquet::arrow::ParquetRecordBatchStreamBuilder;
 use parquet::arrow::arrow_reader::ArrowReaderOptions;
 use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -33,16 +33,6 @@ pub async fn read_file(
         plain_bytes as usize / file.record_count().max(1) as usize + 8 * schema.flattened_fields().len();
     let batches = builder.with_batch_size((BATCH_BYTES / row_bytes).clamp(1, 8192)).build()?;
     Ok(batches.map(move |batch| conform(&batch.with_context(&unreadable)?, &schema)))
-}
-
-/// The footer with its page index.
-pub async fn read_footer(storage: &Storage, file: &DataFile) -> Result<ParquetMetaData> {
-    let reader = ParquetMetaDataReader::new()
-        .with_page_index_policy(PageIndexPolicy::Optional)
-        .with_prefetch_hint(Some(64 << 10));
-    let footer =
-        reader.load_and_finish(&mut StoredFile::new(storage, file)?, file.file_size_in_bytes()).await;
-    footer.with_context(|| format!("cannot read {}", file.file_path()))
 }
 
 /// Names are never reused, so columns match by name. New ones are null, and longs may become doubles.
