@@ -4,11 +4,12 @@ use anyhow::{Result, anyhow};
 use freshet_lake::Table;
 use freshet_ledger::{Published, TableRow};
 use freshet_model::compute::Task;
-use freshet_model::segment::Place;
+use freshet_model::segment::{IdRun, Place};
 use futures::{StreamExt, stream};
 use itertools::Itertools;
 
 use crate::Site;
+use crate::ids::plan_merges;
 use crate::slices::{self, Section, SliceRef};
 use crate::table::Prepared;
 
@@ -21,6 +22,7 @@ pub struct Progress {
     pub published: Published,
     /// The place of the last segment of dead letters that the publish made.
     pub letters: Option<Place>,
+    pub merges: Vec<Vec<IdRun>>,
 }
 
 impl Site {
@@ -80,9 +82,7 @@ impl Site {
         let news = landed.iter().map(|(index, table, ..)| self.news(&jobs[*index].row, table)).collect_vec();
         self.ledger.mark_published(&news).await?;
         for ((index, _, runs, letters), published) in landed.into_iter().zip(news) {
-            // Unmerged runs are only slower to search, and the next publish tries again.
-            drop(self.merge_runs(runs).await);
-            outcomes[index] = Some(Ok(Progress { published, letters }));
+            outcomes[index] = Some(Ok(Progress { published, letters, merges: plan_merges(runs) }));
         }
         Ok(())
     }

@@ -5,11 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
-use std::sync::Arc;
 
 use anyhow::Result;
 use freshet_decode::Rows;
-use freshet_model::compute::compute;
 use freshet_model::time::Hour;
 use freshet_storage::Storage;
 use itertools::Itertools;
@@ -17,8 +15,9 @@ use itertools::Itertools;
 use crate::fresh::{CONFLICT, FreshRows};
 use crate::slices::{self, Section, runs_up_to};
 
-/// Slices are read this much at a time; a part may want only a few rows of each.
-const WINDOW_BYTES: usize = 4 << 20;
+/// Slices are read this much at a time: a part may want only a few rows of each, and copying them
+/// out should be too brief to need the compute threads.
+const WINDOW_BYTES: usize = 2 << 20;
 /// What one encoded column takes in memory besides its pages.
 const CHUNK_BYTES: usize = 2048;
 
@@ -90,11 +89,7 @@ impl FreshRows {
     }
 
     /// The chosen rows in ledger order, and the hour of each.
-    pub async fn read(
-        self: &Arc<Self>,
-        storage: &Storage,
-        selections: &[Selection],
-    ) -> Result<(Rows, Vec<Hour>)> {
+    pub async fn read(&self, storage: &Storage, selections: &[Selection]) -> Result<(Rows, Vec<Hour>)> {
         let runs = selections.iter().flat_map(|selection| {
             selection.rows.iter().map(|rows| &self.fates_of(selection.slice)[rows.clone()])
         });
@@ -106,17 +101,11 @@ impl FreshRows {
         .collect_vec()
         {
             let wanted = window.iter().map(|selection| &self.slices[selection.slice]).collect_vec();
-            let (sections, fresh, window) =
-                (slices::read(storage, &wanted, Section::Columns).await?, self.clone(), window.to_vec());
-            let load = move || {
-                let mut pairs = window.iter().zip(sections);
-                pairs
-                    .try_for_each(|(selection, bytes)| {
-                        rows.load(fresh.slices[selection.slice].columns(&bytes)?, &selection.rows)
-                    })
-                    .map(|()| rows)
-            };
-            rows = compute(load).await?;
+            for (selection, bytes) in
+                window.iter().zip(slices::read(storage, &wanted, Section::Columns).await?)
+            {
+                rows.load(self.slices[selection.slice].columns(&bytes)?, &selection.rows)?;
+            }
         }
         Ok((rows, hours))
     }

@@ -1,12 +1,13 @@
 //! Tails the ledger and publishes tables as they fall due, each group of tables on its own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use freshet_lake::Superseded;
 use freshet_model::compute::Task;
+use freshet_model::segment::IdRun;
 use freshet_model::table::{TableDef, TableId};
 use freshet_storage::is_not_found;
 use futures::StreamExt;
@@ -41,8 +42,13 @@ pub struct Publisher {
 impl Publisher {
     pub fn start(site: Site) -> Self {
         let ((finish, orders), (behind, is_behind)) = (watch::channel(false), watch::channel(false));
-        let state =
-            Loop { backlog: Backlog::new(site.budget), site, setbacks: HashMap::new(), failures: Vec::new() };
+        let state = Loop {
+            backlog: Backlog::new(site.budget),
+            site,
+            setbacks: HashMap::new(),
+            failures: Vec::new(),
+            merges: BTreeMap::new(),
+        };
         Self { finish, is_behind, task: Task::spawn(state.run(orders, behind)) }
     }
 
@@ -65,6 +71,8 @@ struct Loop {
     /// Failures in a row.
     setbacks: HashMap<TableId, u32>,
     failures: Vec<Failure>,
+    /// Id runs to merge, as each table's latest publish found them.
+    merges: BTreeMap<TableId, Vec<Vec<IdRun>>>,
 }
 
 impl Loop {
@@ -75,7 +83,7 @@ impl Loop {
     ) -> Result<Vec<Failure>> {
         self.site.purge_dropped().await?;
         let (mut running, mut cleaning) = (FuturesUnordered::new(), FuturesUnordered::new());
-        let mut is_finishing = false;
+        let (mut merging, mut is_finishing) = (FuturesUnordered::new(), false);
         loop {
             if !is_finishing && *orders.borrow_and_update() {
                 (is_finishing, self.backlog.flush_to) = (true, self.site.ledger.last_place().await?);
@@ -95,18 +103,30 @@ impl Loop {
             if !unheld.is_empty() && !self.failures.iter().any(|failure| failure.error.is::<Mismatch>()) {
                 cleaning.push(Task::spawn(self.site.clone().release(unheld)));
             }
-            if is_finishing && running.is_empty() && self.backlog.tailed >= self.backlog.flush_to {
+            if merging.is_empty() && !self.merges.is_empty() {
+                merging.push(Task::spawn(
+                    self.site
+                        .clone()
+                        .merge_all(std::mem::take(&mut self.merges).into_values().flatten().collect()),
+                ));
+            }
+            if is_finishing
+                && running.is_empty()
+                && merging.is_empty()
+                && self.backlog.tailed >= self.backlog.flush_to
+            {
                 break;
             }
             tokio::select! {
-                Some((tables, outcomes)) = running.next() => {
-                    self.backlog.tail(&self.site.ledger).await?;
-                    tables.into_iter().zip(outcomes).for_each(|(table, outcome)| self.settle(table, outcome, is_finishing));
-                }
-                Some(cleaned) = cleaning.next() => cleaned?,
-                Ok(()) = orders.changed(), if !is_finishing => {}
-                () = tokio::time::sleep(POLL) => {}
-            }
+                            Some((tables, outcomes)) = running.next() => {
+                                self.backlog.tail(&self.site.ledger).await?;
+                                tables.into_iter().zip(outcomes).for_each(|(table, outcome)| self.settle(table, outcome, is_finishing));
+                            }
+                            Some(cleaned) = cleaning.next() => cleaned?,
+            Some(()) = merging.next() => {}
+                            Ok(()) = orders.changed(), if !is_finishing => {}
+                            () = tokio::time::sleep(POLL) => {}
+                        }
         }
         while let Some(cleaned) = cleaning.next().await {
             cleaned?;
@@ -120,7 +140,8 @@ impl Loop {
 
     fn settle(&mut self, table: Arc<TableDef>, outcome: Result<Progress>, is_finishing: bool) {
         match outcome {
-            Ok(Progress { published, letters }) => {
+            Ok(Progress { published, letters, merges }) => {
+                self.merges.extend((!merges.is_empty()).then_some((table.id, merges)));
                 self.setbacks.remove(&table.id);
                 self.backlog.published(&published);
                 if is_finishing {

@@ -10,8 +10,11 @@ use super::format::{BLOCK_IDS, HEADER, RunEncoder, RunReader};
 use super::path;
 use crate::Site;
 
-const FAN_IN: usize = 8;
-const BLOCKS_AT_ONCE: usize = 8;
+/// Searching a small run costs a request, and a large one its bytes, which merging does not lessen.
+const SMALL_RUN_IDS: u64 = 1 << 16;
+const SMALL_FAN_IN: usize = 8;
+const LARGE_FAN_IN: usize = 32;
+const BLOCKS_AT_ONCE: usize = 4;
 
 struct Input<'a> {
     reader: RunReader<'a>,
@@ -19,16 +22,26 @@ struct Input<'a> {
     entries: Vec<RowKey>,
 }
 
+/// The sets of runs that are worth merging now.
+pub fn plan_merges(runs: Vec<IdRun>) -> Vec<Vec<IdRun>> {
+    let alike = runs.into_iter().into_group_map_by(|run| (run.hour, run.ids < SMALL_RUN_IDS));
+    let merges = alike.into_iter().map(|((_, is_small), runs)| {
+        let chosen = worth_merging(
+            &runs.iter().map(|run| run.ids).collect_vec(),
+            if is_small { SMALL_FAN_IN } else { LARGE_FAN_IN },
+        );
+        chosen.into_iter().map(|index| runs[index]).collect_vec()
+    });
+    merges.filter(|runs| !runs.is_empty()).collect()
+}
+
 impl Site {
     /// The ledger must already know that the table has published as far as all of these runs.
-    pub(crate) async fn merge_runs(&self, runs: Vec<IdRun>) -> Result<()> {
-        for runs in runs.into_iter().into_group_map_by(|run| run.hour).into_values() {
-            let chosen = worth_merging(&runs.iter().map(|run| run.ids).collect_vec(), FAN_IN);
-            if !chosen.is_empty() {
-                self.merge(&chosen.into_iter().map(|index| runs[index]).collect_vec()).await?;
-            }
+    pub(crate) async fn merge_all(self, merges: Vec<Vec<IdRun>>) {
+        for runs in merges {
+            // Unmerged runs are only slower to search, and the next publish tries again.
+            drop(self.merge(&runs).await);
         }
-        Ok(())
     }
 
     async fn merge(&self, runs: &[IdRun]) -> Result<()> {

@@ -11,6 +11,8 @@ mod search;
 use freshet_storage::Path;
 use uuid::Uuid;
 
+pub use merge::plan_merges;
+
 /// No record hashes to this, so no copy of such an id counts as identical.
 const UNKNOWN_CONTENT: u64 = 0;
 

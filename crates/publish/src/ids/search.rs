@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use freshet_lake::{Superseded, Table};
-use freshet_model::compute::compute;
+use freshet_model::compute::Task;
 use freshet_model::segment::{IdRun, RowKey};
 use freshet_model::table::TableDef;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -15,7 +15,7 @@ use super::Known;
 use super::format::{Damaged, RunReader};
 use crate::Site;
 
-const BLOCKS_AT_ONCE: usize = 128;
+const BLOCKS_AT_ONCE: usize = 64;
 
 impl Site {
     /// Of each id in `keys` that a run of its hour holds, its first position there, in order.
@@ -26,8 +26,10 @@ impl Site {
         runs: &[IdRun],
         keys: &Arc<Vec<RowKey>>,
     ) -> Result<Vec<Known>> {
-        let searches = stream::iter(runs.to_vec())
-            .map(|run| search(RunReader { storage: &self.lake.storage, run }, keys));
+        let searches = stream::iter(runs.to_vec()).map(|run| {
+            let (storage, keys) = (self.lake.storage.clone(), keys.clone());
+            Task::spawn(async move { search(RunReader { storage: &storage, run }, &keys).await })
+        });
         match searches
             .buffered(self.budget.lanes)
             .try_concat()
@@ -49,7 +51,7 @@ impl Site {
     }
 }
 
-async fn search(reader: RunReader<'_>, keys: &Arc<Vec<RowKey>>) -> Result<Vec<Known>> {
+async fn search(reader: RunReader<'_>, keys: &[RowKey]) -> Result<Vec<Known>> {
     let firsts = reader.first_prefixes().await?;
     // Ids with one prefix may straddle two blocks, so both ends are inclusive.
     let keys_for = |block: usize| {
@@ -66,14 +68,11 @@ async fn search(reader: RunReader<'_>, keys: &Arc<Vec<RowKey>>) -> Result<Vec<Kn
     for wanted in wanted.chunks(BLOCKS_AT_ONCE) {
         let sections =
             reader.read(&wanted.iter().map(|(block, _)| reader.prefixes(*block)).collect_vec()).await?;
-        let (wanted, probes) = (wanted.to_vec(), keys.clone());
-        let matches = compute(move || {
-            let blocks = wanted.into_iter().zip(sections).map(|((block, range), section)| {
-                Ok((block, matching_prefixes(section.words()?, &probes, range)))
-            });
-            blocks.filter_ok(|(_, pairs)| !pairs.is_empty()).collect::<Result<Vec<_>, Damaged>>()
-        });
-        let matches = matches.await?;
+        let mut matches = Vec::new();
+        for ((block, range), section) in wanted.iter().zip(sections) {
+            let pairs = matching_prefixes(section.words()?, keys, range.clone());
+            matches.extend((!pairs.is_empty()).then_some((*block, pairs)));
+        }
         let rests = reader.read(&matches.iter().map(|(block, _)| reader.rests(*block)).collect_vec()).await?;
         for ((_, pairs), rests) in matches.into_iter().zip(rests) {
             let (rests, _) = rests.words()?.as_chunks();
