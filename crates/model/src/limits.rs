@@ -54,8 +54,8 @@ impl Budget {
         let per_lane = memory / lanes.max(2);
         Self {
             lanes,
-            batch_bytes: (per_lane / 10).min(32 << 20),
-            part_bytes: (per_lane / 10).min(64 << 20),
+            batch_bytes: (per_lane / 12).min(32 << 20),
+            part_bytes: (per_lane / 12).min(64 << 20),
             publish_rows: (memory / 512).min(16 << 20),
             backlog_slices: memory / 2048,
         }

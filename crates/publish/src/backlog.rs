@@ -163,7 +163,7 @@ impl Backlog {
     /// Whether sources should wait, so that the backlog on storage stays in proportion to memory.
     pub fn is_behind(&self) -> bool {
         let is_far_behind =
-            |queue: &Queue| queue.rows > 3 * self.budget.publish_rows || queue.bytes > 3 * FULL_BYTES;
+            |queue: &Queue| queue.rows > 2 * self.budget.publish_rows || queue.bytes > 2 * FULL_BYTES;
         self.slice_count >= self.budget.backlog_slices || self.queues.values().any(is_far_behind)
     }
 

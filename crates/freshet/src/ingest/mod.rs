@@ -94,9 +94,11 @@ impl Run<'_> {
         // Not joined: it may be waiting on a pipe when the pipeline fails.
         std::thread::spawn(move || {
             let stored_marks = |heads: &[i64]| runtime.block_on(ledger.file_marks(heads));
-            drop(finished.send(read_files(&inputs, &options, &stored_marks, &|batch| {
-                to_pipeline.blocking_send(batch).is_ok()
-            })));
+            // The next batch is begun only once this one is taken, which keeps one fewer in memory.
+            let send = |batch| {
+                to_pipeline.blocking_send(batch).is_ok() && runtime.block_on(to_pipeline.reserve()).is_ok()
+            };
+            drop(finished.send(read_files(&inputs, &options, &stored_marks, &send)));
         });
         let account = async {
             while let Some(receipt) = receipts.recv().await {
