@@ -2,6 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
 use clap::CommandFactory;
@@ -10,6 +11,7 @@ use freshet_model::env::SystemEnv;
 use freshet_model::names::table_name;
 use freshet_model::table::{EVENTS_NAMESPACE, TableDef};
 use freshet_sources::list_inputs;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{Cli, Command, DeadLetters, IngestArgs};
 use crate::config::{self, Config};
@@ -29,7 +31,8 @@ pub async fn execute(Cli { data: folder, config: file, command }: Cli) -> Result
         } else {
             Data::open(&folder, config, env).await?
         };
-        let summary = ingest::ingest(&data, inputs, args.again).await;
+        let options = ingest::Options { again: args.again, stop: stop_on_signal()? };
+        let summary = ingest::ingest(&data, inputs, options).await;
         outcome = summary.and_then(|summary| {
             let printed = write!(std::io::stdout(), "{}", summary.display(args.dry_run));
             summary.into_result().and(printed.map_err(Into::into))
@@ -48,6 +51,23 @@ pub async fn execute(Cli { data: folder, config: file, command }: Cli) -> Result
     }
     data.close().await;
     outcome
+}
+
+/// The first Ctrl-C or SIGTERM sets the flag; a second ends the process, which is safe too.
+fn stop_on_signal() -> Result<Arc<AtomicBool>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = Arc::new(AtomicBool::new(false));
+    let flag = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            if flag.swap(true, Ordering::Relaxed) {
+                std::process::exit(1);
+            }
+            eprintln!("Publishing what has been read; a second signal stops at once.");
+        }
+    });
+    Ok(stop)
 }
 
 fn with_flags(config: Config, args: &IngestArgs) -> Config {

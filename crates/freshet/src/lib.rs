@@ -5,6 +5,7 @@ mod commands;
 pub mod config;
 pub mod data;
 mod describe;
+mod grid;
 pub mod ingest;
 mod output;
 mod shell;
@@ -48,6 +49,6 @@ fn run_to_end(cli: Cli) -> Result<()> {
 
 fn report(error: &anyhow::Error) {
     for line in format!("error: {error:#}").lines() {
-        eprintln!("{}", output::printable(line));
+        eprintln!("{}", grid::printable(line));
     }
 }

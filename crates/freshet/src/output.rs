@@ -1,6 +1,5 @@
 //! Query results as a table, CSV or JSON Lines.
 
-use std::borrow::Cow;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -10,12 +9,13 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use arrow::json::writer::{EncoderOptions, LineDelimited, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use comfy_table::{CellAlignment, Table};
 use freshet_query::{Answer, Engine};
 use futures::TryStreamExt;
 
+use crate::grid::Grid;
+
 /// A longer result is printed as several tables, so that it need not fit in memory.
-const ROWS_PER_TABLE: usize = 10_000;
+const ROWS_PER_TABLE: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -43,39 +43,19 @@ pub fn print_batch(batch: RecordBatch, format: Format) -> Result<()> {
     printer.finish()
 }
 
-/// Text that cannot move the cursor or otherwise drive a terminal.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(char::is_control) {
-        return text.into();
-    }
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
-}
-
-pub fn new_table<'a>(columns: impl IntoIterator<Item = (&'a str, bool)>) -> Table {
-    let (headings, is_numeric): (Vec<_>, Vec<_>) =
-        columns.into_iter().map(|(heading, is_numeric)| (printable(heading), is_numeric)).unzip();
-    let mut table = Table::new();
-    table.load_preset("||--+-++|    ++++++").set_header(headings);
-    table
-        .column_iter_mut()
-        .zip(is_numeric)
-        .filter(|(_, is_numeric)| *is_numeric)
-        .for_each(|(column, _)| column.set_cell_alignment(CellAlignment::Right));
-    table
-}
-
 struct Printer {
     schema: SchemaRef,
     format: Format,
     has_printed: bool,
-    table_rows: Vec<Vec<String>>,
+    grid: Grid,
 }
 
 impl Printer {
     fn new(schema: SchemaRef, format: Format) -> Self {
-        Self { schema, format, has_printed: false, table_rows: Vec::new() }
+        let grid = Grid::new(
+            schema.fields().iter().map(|field| (field.name().as_str(), field.data_type().is_numeric())),
+        );
+        Self { schema, format, has_printed: false, grid }
     }
 
     fn print(&mut self, batch: &RecordBatch) -> Result<()> {
@@ -105,35 +85,23 @@ impl Printer {
                     .iter()
                     .map(|column| ArrayFormatter::try_new(column, &options))
                     .collect::<Result<Vec<_>, _>>()?;
-                let cells = |row| {
-                    formatters
-                        .iter()
-                        .map(|column| printable(&column.value(row).to_string()).into_owned())
-                        .collect()
-                };
-                self.table_rows.extend((0..batch.num_rows()).map(cells));
-                if self.table_rows.len() < ROWS_PER_TABLE {
+                (0..batch.num_rows())
+                    .for_each(|row| self.grid.push(formatters.iter().map(|column| column.value(row))));
+                if self.grid.row_count() < ROWS_PER_TABLE {
                     return Ok(());
                 }
-                text = self.take_table();
+                text = self.grid.take().into_bytes();
             }
         }
         self.has_printed = true;
         Ok(std::io::stdout().write_all(&text)?)
     }
 
-    fn take_table(&mut self) -> Vec<u8> {
-        let mut table = new_table(
-            self.schema.fields().iter().map(|field| (field.name().as_str(), field.data_type().is_numeric())),
-        );
-        format!("{}\n", table.add_rows(self.table_rows.drain(..))).into_bytes()
-    }
-
     fn finish(mut self) -> Result<()> {
         match self.format {
             _ if self.schema.fields().is_empty() => Ok(()),
-            Format::Table if !self.has_printed || !self.table_rows.is_empty() => {
-                Ok(std::io::stdout().write_all(&self.take_table())?)
+            Format::Table if !self.has_printed || self.grid.row_count() > 0 => {
+                Ok(std::io::stdout().write_all(self.grid.take().as_bytes())?)
             }
             Format::Csv if !self.has_printed => self.print(&RecordBatch::new_empty(self.schema.clone())),
             _ => Ok(()),

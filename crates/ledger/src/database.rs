@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use freshet_model::env::{SharedEnv, Step};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{ConnectOptions, Sqlite, SqlitePool, Transaction};
+use sqlx::{ConnectOptions, Connection, Sqlite, SqlitePool, Transaction};
 
 /// Keeps the parameters of a many-row statement well within SQLite's limit.
 pub const ROWS_PER_STATEMENT: usize = 256;
@@ -48,7 +48,11 @@ impl Database {
                 result => break result.map_err(|error| describe(error, "open", file))?,
             }
         };
-        Ok(Self { file: file.to_owned(), reader, writer: pool(1).connect_lazy_with(options), step, env })
+        // After a commit that SQLite itself rolled back, as on a full disk, sqlx never ends the transaction.
+        let writer = pool(1).after_release(|connection, _| {
+            Box::pin(async { connection.ping().await.map(|()| !connection.is_in_transaction()) })
+        });
+        Ok(Self { file: file.to_owned(), reader, writer: writer.connect_lazy_with(options), step, env })
     }
 
     pub fn reader(&self) -> &SqlitePool {

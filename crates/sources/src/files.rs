@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -31,6 +31,8 @@ pub struct FileOptions {
     pub event_bytes: usize,
     /// Bytes taken from the inputs so far.
     pub progress: Arc<AtomicU64>,
+    /// Once set, no more is read; the records so far are handed on.
+    pub stop: Arc<AtomicBool>,
     pub env: SharedEnv,
 }
 
@@ -72,6 +74,9 @@ pub fn read_files(
         match reader.read(number, input, done_before) {
             Err(error) if error.is::<Stopped>() => return outcomes,
             outcome => outcomes.push(outcome.unwrap_or_else(FileOutcome::Failed)),
+        }
+        if options.stop.load(Ordering::Relaxed) {
+            break;
         }
         done_before += input.size.unwrap_or(0);
     }
@@ -229,6 +234,9 @@ impl Reader<'_> {
         let end = bytes.len() + STEP_BYTES.max((bytes.len() - open.at) / 2);
         let mut length = bytes.len();
         let ended = loop {
+            if self.options.stop.load(Ordering::Relaxed) {
+                break Err(io::Error::other("interrupted"));
+            }
             if length == end || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 break Ok(false);
             }

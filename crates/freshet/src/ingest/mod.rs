@@ -4,7 +4,7 @@ mod report;
 mod summary;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,8 +19,16 @@ pub use summary::Summary;
 
 use crate::data::Data;
 
+#[derive(Default)]
+pub struct Options {
+    /// Read files that were loaded before.
+    pub again: bool,
+    /// Once set, no more is read, and what was read is published.
+    pub stop: Arc<AtomicBool>,
+}
+
 /// An `Err` means that nothing was read. Later failures are in the summary.
-pub async fn ingest(data: &Data, inputs: Vec<Input>, again: bool) -> Result<Summary> {
+pub async fn ingest(data: &Data, inputs: Vec<Input>, options: Options) -> Result<Summary> {
     let (started, site @ Site { ledger, lake, .. }) = (Instant::now(), &data.site);
     let pipeline = Pipeline {
         ledger: ledger.clone(),
@@ -38,7 +46,7 @@ pub async fn ingest(data: &Data, inputs: Vec<Input>, again: bool) -> Result<Summ
         bar: progress_bar(&inputs),
         publisher: Publisher::start(site.clone()),
         inputs: inputs.into(),
-        again,
+        options,
         summary,
     };
     let stored = loop {
@@ -46,7 +54,7 @@ pub async fn ingest(data: &Data, inputs: Vec<Input>, again: bool) -> Result<Summ
             // Another process is loading the same file, and this one goes on after what that has stored.
             Err(error)
                 if matches!(error.downcast_ref(), Some(Refused::Overlap { .. }))
-                    && !again
+                    && !run.options.again
                     && run.inputs.iter().all(|input| input.size.is_some()) => {}
             outcome => break outcome,
         }
@@ -70,7 +78,7 @@ pub async fn ingest(data: &Data, inputs: Vec<Input>, again: bool) -> Result<Summ
 struct Run<'a> {
     site: &'a Site,
     inputs: Arc<[Input]>,
-    again: bool,
+    options: Options,
     publisher: Publisher,
     bar: ProgressBar,
     summary: Summary,
@@ -80,7 +88,8 @@ impl Run<'_> {
     async fn store(&mut self, pipeline: &Pipeline) -> Result<()> {
         let progress = Arc::new(AtomicU64::new(0));
         let options = FileOptions {
-            again: self.again,
+            again: self.options.again,
+            stop: self.options.stop.clone(),
             flags: pipeline.rules.envelope.to_string(),
             batch_bytes: self.site.budget.batch_bytes,
             event_bytes: self.site.limits.event_size.as_u64() as usize,

@@ -10,7 +10,7 @@ use itertools::Itertools;
 
 use super::summary::Summary;
 use crate::describe::flatten;
-use crate::output::{new_table, printable};
+use crate::grid::{Grid, printable};
 
 const TABLES_SHOWN: usize = 20;
 const NAMES_SHOWN: usize = 10;
@@ -76,7 +76,7 @@ impl Summary {
         let largest =
             self.tables.values().sorted_by_key(|table| (Reverse(table.tally.events), &table.def.name));
         let shown = largest.take(if is_dry_run { usize::MAX } else { TABLES_SHOWN }).collect_vec();
-        let mut grid = new_table([
+        let mut grid = Grid::new([
             ("table", false),
             ("rows", true),
             ("duplicates", true),
@@ -89,7 +89,7 @@ impl Summary {
             let counts = [table.rows(), table.dropped.duplicates, table.def.schema.leaf_count() as u64]
                 .map(|count| count.to_string());
             let times = [first, last].map(|time| format_time(time - time.rem_euclid(SECOND)));
-            grid.add_row([table.def.name.clone()].into_iter().chain(counts).chain(times));
+            grid.push([table.def.name.clone()].into_iter().chain(counts).chain(times));
             if is_dry_run {
                 writeln!(f, "{}", table.def.name)?;
                 flatten(&table.def.schema.fields)
@@ -97,7 +97,7 @@ impl Summary {
                     .try_for_each(|column| writeln!(f, "  {} {}", column.path, column.field.kind))?;
             }
         }
-        writeln!(f, "{grid}")?;
+        f.write_str(&grid.take())?;
         match self.tables.len() - shown.len() {
             0 => Ok(()),
             more => writeln!(f, "and {} more; `freshet tables` lists them all", more),

@@ -133,7 +133,12 @@ impl Summary {
             .map(|Failure { table, error }| format!("cannot publish table {}: {error:#}", table.name));
         // A full disk fails a thousand files with one cause, which ends each message.
         let shared = self.errors.iter().map(|error| format!("{error:#}")).chain(of_tables);
-        let shared = shared.unique_by(|message| message.rsplit(": ").next().map(str::to_owned));
+        let shared = shared.unique_by(|message| {
+            let is_full = ["No space left", "disk is full", "disk I/O error"]
+                .iter()
+                .any(|words| message.contains(words));
+            message.rsplit(": ").next().filter(|_| !is_full).map(str::to_owned)
+        });
         let messages = of_inputs.chain(shared).collect_vec();
         let more =
             messages.len().checked_sub(10).filter(|&more| more > 0).map(|more| format!("and {more} more"));

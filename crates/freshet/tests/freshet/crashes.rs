@@ -88,7 +88,9 @@ pub fn with_data<T>(
 
 pub fn ingest(sandbox: &Sandbox, file: &str, env: Arc<dyn Env>) -> anyhow::Result<()> {
     let inputs = freshet_sources::list_inputs(&[sandbox.path(file)], &[])?;
-    with_data(sandbox, env, async |data| freshet::ingest::ingest(data, inputs, false).await?.into_result())
+    with_data(sandbox, env, async |data| {
+        freshet::ingest::ingest(data, inputs, Default::default()).await?.into_result()
+    })
 }
 
 fn query(sandbox: &Sandbox, sql: &str) -> Value {

@@ -163,6 +163,22 @@ fn records_from_a_pipe_that_falls_silent_are_stored_all_the_same() {
 }
 
 #[test]
+fn an_interrupted_run_publishes_what_it_has_read() {
+    let sandbox = Sandbox::new();
+    let mut child = sandbox.command(&["ingest", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut pipe = child.stdin.take().unwrap();
+    pipe.write_all(without_ids(0..3).as_bytes()).unwrap();
+    while sandbox.stored("segments/").is_empty() {
+        assert!(child.try_wait().unwrap().is_none());
+    }
+    rustix::process::kill_process(rustix::process::Pid::from_child(&child), rustix::process::Signal::INT)
+        .unwrap();
+    let summary = Outcome::from(child.wait_with_output().unwrap()).fails_with(&["interrupted"]);
+    assert_eq!(counts(&summary), [3, 3, 0, 0]);
+    sandbox.assert_holds(0..3);
+}
+
+#[test]
 fn processes_that_load_at_once_store_everything_once_and_count_it_once() {
     let sandbox = Sandbox::with_config("memory = \"64MiB\"");
     sandbox.write("shared", without_ids(0..60_000));
