@@ -16,6 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::cli::{Cli, Command, DeadLetters, IngestArgs};
 use crate::config::{self, Config};
 use crate::data::Data;
+use crate::ingest::counted;
 use crate::output::{Format, print_answers, print_batch};
 use crate::{describe, ingest, shell};
 
@@ -87,21 +88,23 @@ async fn on_stored_data(data: &Data, command: Command) -> Result<()> {
             print_answers(&data.engine()?, &sql, output.format).await
         }
         Command::Sql { query: None, output } if std::io::stdin().is_terminal() => {
-            shell::run(data.engine()?, output.format).await
+            tokio::task::block_in_place(|| shell::run(data, output.format))
         }
         Command::Sql { query: None, output } => {
             let sql = std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?;
             print_answers(&data.engine()?, sql.trim_start_matches('\u{feff}'), output.format).await
         }
         Command::Tables(output) => print_answers(&data.engine()?, shell::LIST_TABLES, output.format).await,
-        Command::Describe { table, output } => {
-            print_batch(describe::columns(&*find_table(data, &table).await?)?, output.format)
-        }
+        Command::Describe { table, output } => describe_table(data, &table, output.format).await,
         Command::Drop { table, yes } => drop_table(data, &*find_table(data, &table).await?, yes).await,
         Command::DeadLetters(DeadLetters::List { limit, output }) => {
             print_answers(&data.engine()?, &dead_letters_query(limit, output.format), output.format).await
         }
     }
+}
+
+pub async fn describe_table(data: &Data, name: &str, format: Format) -> Result<()> {
+    print_batch(describe::columns(&*find_table(data, name).await?)?, format)
 }
 
 /// By its name, or else by its event type.
@@ -127,16 +130,17 @@ async fn find_table(data: &Data, name: &str) -> Result<Arc<TableDef>> {
 async fn drop_table(data: &Data, def: &TableDef, is_confirmed: bool) -> Result<()> {
     let rows =
         data.site.lake.load(&TableName::of(def)).await.ok().flatten().map_or(0, |table| table.totals().rows);
+    let rows = counted(rows, "row");
     if !is_confirmed {
         let message =
-            format!("dropping table {} deletes its {rows} rows for good; add --yes to confirm", def.name);
+            format!("dropping table {} deletes its {rows} for good; add --yes to confirm", def.name);
         Cli::command().error(clap::error::ErrorKind::MissingRequiredArgument, message).exit();
     }
     data.site.ledger.drop_table(def.id).await?;
     data.site.purge_dropped().await?;
     Ok(writeln!(
         std::io::stdout(),
-        "Dropped table {} with {rows} rows. Its files load again with `freshet ingest --again`.",
+        "Dropped table {} with {rows}. Its files load again with `freshet ingest --again`.",
         def.name
     )?)
 }

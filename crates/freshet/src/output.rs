@@ -132,11 +132,9 @@ fn flat_columns(batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
 /// Puts an apostrophe before text that a spreadsheet would run.
 fn without_formulas(column: &ArrayRef) -> Result<ArrayRef> {
     let is_formula = |text: &str| {
-        let text = text.trim_start();
-        text.starts_with('=')
-            || (text.starts_with(['+', '-', '@'])
-                && text.contains(['(', '|', '!'])
-                && text.contains(char::is_alphabetic))
+        text.len() > 1
+            && text.trim_start().starts_with(['=', '+', '-', '@'])
+            && !text.parse().is_ok_and(f64::is_finite)
     };
     let is_text =
         |data_type: &DataType| matches!(data_type, DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View);

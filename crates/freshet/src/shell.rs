@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use freshet_query::Engine;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use tokio::runtime::Handle;
 
+use crate::commands::describe_table;
+use crate::data::Data;
 use crate::output::{Format, print_answers};
 
 pub const LIST_TABLES: &str =
@@ -15,12 +16,14 @@ pub const LIST_TABLES: &str =
 const HELP: &str =
     r"End a statement with ; to run it. \d lists the tables, \d TABLE its columns, \q quits. Ctrl-C cancels.";
 
-pub async fn run(engine: Engine, format: Format) -> Result<()> {
-    let runtime = Handle::current();
-    tokio::task::spawn_blocking(move || prompt(&engine, format, &runtime)).await?
+enum Request {
+    Sql(String),
+    Describe(String),
 }
 
-fn prompt(engine: &Engine, format: Format, runtime: &Handle) -> Result<()> {
+/// Blocks the thread while it waits for input.
+pub fn run(data: &Data, format: Format) -> Result<()> {
+    let engine = data.engine()?;
     let mut editor =
         DefaultEditor::with_config(rustyline::Config::builder().max_history_size(1000)?.build())?;
     // The shell works without a history, as on a first run or with no home folder.
@@ -35,23 +38,31 @@ fn prompt(engine: &Engine, format: Format, runtime: &Handle) -> Result<()> {
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error.into()),
         }
-        let sql = match typed.trim_end().trim_end_matches(';').split_whitespace().collect::<Vec<_>>()[..] {
+        let request = match typed.trim_end().trim_end_matches(';').split_whitespace().collect::<Vec<_>>()[..]
+        {
             [r"\q" | "exit" | "quit"] => return Ok(()),
-            [r"\d" | r"\dt"] => LIST_TABLES.to_owned(),
-            [r"\d", table] => format!("describe {table}"),
+            [r"\d" | r"\dt"] => Request::Sql(LIST_TABLES.to_owned()),
+            [r"\d", table] => Request::Describe(table.to_owned()),
             [command, ..] if command.starts_with('\\') || command == "help" => {
                 println!("{HELP}");
-                String::new()
+                typed.clear();
+                continue;
             }
-            _ if freshet_query::is_complete(&typed) => typed.clone(),
+            _ if freshet_query::is_complete(&typed) => Request::Sql(typed.clone()),
             _ => continue,
         };
         editor.add_history_entry(std::mem::take(&mut typed).trim_end())?;
         drop(editor.append_history(&history));
         let started = Instant::now();
-        runtime.block_on(async {
+        let answer = async {
+            match &request {
+                Request::Sql(sql) => print_answers(&engine, sql, format).await,
+                Request::Describe(table) => describe_table(data, table, format).await,
+            }
+        };
+        Handle::current().block_on(async {
             tokio::select! {
-                outcome = print_answers(engine, &sql, format) => match outcome {
+                outcome = answer => match outcome {
                     Ok(()) => eprintln!("{:.3} s", started.elapsed().as_secs_f64()),
                     Err(error) => crate::report(&error),
                 },

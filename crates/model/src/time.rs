@@ -15,6 +15,9 @@ pub const HOUR: Micros = 3600 * SECOND;
 /// 1980 to 2100. The four units do not overlap here, and most dates written as digits fall outside.
 const PLAUSIBLE_EPOCH: Range<i128> = 315_532_800_000_000..4_102_444_800_000_000;
 
+/// Engines compute with nanoseconds, so one time beyond their range fails queries on the whole table.
+const QUERYABLE: Range<Micros> = -8_520_336_000 * SECOND..7_258_118_400 * SECOND;
+
 const ZONED_FORMATS: [&str; 4] =
     ["%Y-%m-%d %H:%M:%S%.f %#z", "%Y-%m-%d %H:%M %#z", "%Y%m%d %H%M%S%.f %#z", "%Y/%m/%d %H:%M:%S%.f %#z"];
 const UTC_FORMATS: [&str; 4] =
@@ -83,7 +86,15 @@ fn since_hour(text: &[u8]) -> Option<Micros> {
 
 /// Reads the text of a JSON string or number. The error completes "the time is ...".
 pub fn parse_time(text: &str) -> Result<Micros, &'static str> {
-    let text = text.trim();
+    let time = parse_any_time(text.trim())?;
+    if QUERYABLE.contains(&time) {
+        Ok(time)
+    } else {
+        Err("outside the years 1700 to 2199, so probably a placeholder")
+    }
+}
+
+fn parse_any_time(text: &str) -> Result<Micros, &'static str> {
     if text.as_bytes().get(4) != Some(&b'-')
         && let Ok(number) = text.parse::<f64>()
     {
@@ -99,7 +110,7 @@ pub fn parse_time(text: &str) -> Result<Micros, &'static str> {
         if text.split(['/', '.', '-']).next().is_some_and(|first| matches!(first.len(), 1 | 2)) {
             "ambiguous: write the year first, as in 2026-03-02T10:15:00Z"
         } else {
-            "not in RFC 3339 form, such as 2026-03-02T10:15:00Z"
+            "not a real date and time in RFC 3339 form, such as 2026-03-02T10:15:00Z"
         },
     )
 }
@@ -194,6 +205,9 @@ mod tests {
             "1e999",
             "NaN",
             "yesterday",
+            "0001-01-01T00:00:00Z",
+            "1699-12-31T23:59:59Z",
+            "2200-01-01",
             "03/02/2026",
             "03/02/26 10:15:00",
             "2026-02-30",

@@ -1,9 +1,11 @@
 //! SQL over Freshet's tables, by DataFusion. A table is loaded only when a query names it.
 
+mod analyze;
 mod bounds;
 mod catalog;
 mod headings;
 mod nested;
+mod parse;
 mod prune;
 mod row_groups;
 mod scan;
@@ -19,14 +21,14 @@ use datafusion::error::DataFusionError;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
-use datafusion::sql::parser::{DFParser, Statement};
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::parser::Statement;
 use freshet_lake::Lake;
 use freshet_ledger::Ledger;
 use freshet_model::table::{EVENTS_NAMESPACE, SYSTEM_NAMESPACE};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+
+pub use parse::is_complete;
 
 use crate::catalog::{EventTables, SystemTables, Tables};
 
@@ -46,13 +48,7 @@ pub struct Answer {
 
 /// Splits text into its statements.
 pub fn parse(sql: &str) -> Result<Vec<Query>> {
-    Ok(DFParser::parse_sql(sql).map_err(reword)?.into_iter().map(Query).collect())
-}
-
-/// Whether the text ends with a semicolon that is in no string or comment.
-pub fn is_complete(sql: &str) -> bool {
-    let tokens = Tokenizer::new(&GenericDialect, sql).tokenize().unwrap_or_default();
-    tokens.iter().rfind(|token| !matches!(token, Token::Whitespace(_))) == Some(&Token::SemiColon)
+    Ok(parse::statements(sql).map_err(reword)?.into_iter().map(Query).collect())
 }
 
 impl Engine {
@@ -67,6 +63,7 @@ impl Engine {
             .with_information_schema(true);
         config.options_mut().execution.time_zone = Some("UTC".into());
         let context = SessionContext::new_with_config_rt(config, runtime);
+        context.add_analyzer_rule(Arc::new(analyze::EventSemantics));
         let (catalog, tables) = (MemoryCatalogProvider::new(), Tables::new(ledger, lake));
         catalog.register_schema(EVENTS_NAMESPACE, Arc::new(EventTables(tables.clone())))?;
         catalog.register_schema(SYSTEM_NAMESPACE, Arc::new(SystemTables(tables.clone())))?;

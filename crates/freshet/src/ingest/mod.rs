@@ -15,6 +15,7 @@ use freshet_sources::{FileOptions, FileOutcome, Input, read_files};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::{mpsc, oneshot};
 
+pub(crate) use report::counted;
 pub use summary::Summary;
 
 use crate::data::Data;

@@ -15,7 +15,7 @@ use crate::grid::{Grid, printable};
 const TABLES_SHOWN: usize = 20;
 const NAMES_SHOWN: usize = 10;
 
-fn counted(count: u64, noun: &str) -> String {
+pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -34,10 +34,10 @@ fn results_come_as_a_table_csv_or_json() {
 #[test]
 fn csv_text_is_never_a_formula() {
     let sandbox = Sandbox::new();
-    let query = "select '=1+1' as a, '@SUM(A1)' as b, '-5' as c, '+1 (555) 010' as d, '@name' as e, -5 as f";
+    let query = "select '=1+1' as a, '@SUM(A1)' as b, '-5' as c, '-2+3' as d, '-' as e, -5 as f";
     assert_eq!(
         sandbox.run(&["sql", query, "--format", "csv"]).ok(),
-        "a,b,c,d,e,f\n'=1+1,'@SUM(A1),-5,+1 (555) 010,@name,-5\n"
+        "a,b,c,d,e,f\n'=1+1,'@SUM(A1),-5,'-2+3,-,-5\n"
     );
 }
 
@@ -80,6 +80,51 @@ fn old_files_read_as_null_where_the_schema_has_grown() {
     );
     assert_eq!(sandbox.column("select n from events where o.a.c.d.e is null and new is null"), json!([1]));
     assert_eq!(sandbox.column("select unnest(o.l) from events where n = 1"), json!([{ "x": 1, "y": null }]));
+}
+
+#[test]
+fn dotted_paths_work_wherever_a_column_would() {
+    let sandbox = Sandbox::new();
+    sandbox.load(
+        r#"{"event_name":"a","user":{"id":1,"order":{"null":7}},"l":[{"itemId":5,"o":{"k":6}}]}
+           {"event_name":"a","user":{"id":2}} {"event_name":"a","user":{"id":2}} {"event_name":"b","user":{"id":2}}"#,
+    );
+    let answers = [
+        ("select max(user.order.null) from a", json!([7])),
+        ("select distinct user.id from a order by user.id desc", json!([2, 1])),
+        ("select user.id from b union select user.id from a order by user.id", json!([1, 2])),
+        (
+            "with n as (select user.id, count(*) as seen from a group by user.id) select id from n where seen = 2",
+            json!([2]),
+        ),
+        ("select count(*) from a x where exists (select 1 from b y where y.user.id = x.user.id)", json!([2])),
+        ("select max(l[1].itemId + l[1].o.k) from a", json!([11])),
+        ("select item.o.k from (select unnest(l) as item from a)", json!([6])),
+        ("select count(*) from a where occurred_at > '2026-03-02 10:00'", json!([3])),
+    ];
+    for (query, answer) in answers {
+        assert_eq!(sandbox.column(query), answer, "{query}");
+    }
+}
+
+#[test]
+fn a_union_never_drops_a_structs_fields() {
+    let sandbox = Sandbox::new();
+    sandbox.load(r#"{"event_name":"a","p":{"x":1,"y":2}} {"event_name":"b","p":{"x":3,"z":4}} {"event_name":"c","n":0,"p":{"y":6,"x":5}}"#);
+    sandbox.run(&["sql", "select p from a union all select p from b"]).fails_with(&["would drop `z`"]);
+    assert_eq!(
+        sandbox.column("select p.y from (select p from a union all select p from c) order by 1"),
+        json!([2, 6])
+    );
+}
+
+#[test]
+fn negative_zero_compares_as_zero() {
+    let sandbox = Sandbox::new();
+    sandbox.load(r#"{"z":-0.0} {"z":0.0} {"z":-1.0}"#);
+    for (filter, count) in [("z = 0", 2), ("z >= 0.0", 2), ("0 > z", 1), ("z <> 0", 1), ("z <= 0", 3)] {
+        assert_eq!(sandbox.number(&format!("select count(*) from events where {filter}")), count, "{filter}");
+    }
 }
 
 #[test]
