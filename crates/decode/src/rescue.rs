@@ -37,6 +37,12 @@ impl Rescued<'_> {
     }
 }
 
+/// A long key above many values is repeated for each of them.
+pub fn path_bytes(values: &[Rescued<'_>]) -> usize {
+    let steps = values.iter().flat_map(|value| &value.reversed_path);
+    steps.map(|step| if let PathStep::Key(key) = step { key.len() } else { 1 }).sum()
+}
+
 pub fn to_json(values: &[Rescued<'_>]) -> Vec<u8> {
     let mut json = Vec::new();
     for value in values {

@@ -145,7 +145,11 @@ impl<'a> RowWriter<'a> {
                         Some(long) if !is_exact_as_double(long) => {
                             self.found.lessons.push(Lesson::WideInteger(node.id))
                         }
-                        None if !number.is_integer && number.to_double().is_some() => {
+                        // An id must stay as it was written.
+                        None if node.role != Role::Id
+                            && !number.is_integer
+                            && number.to_double().is_some() =>
+                        {
                             self.found.lessons.push(Lesson::Fraction(node.id))
                         }
                         _ => {}

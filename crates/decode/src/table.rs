@@ -24,6 +24,7 @@ use crate::slice::{Rows, Slice};
 /// A slice ends after this much input, so that its columns stay in the processor's cache.
 pub const SLICE_BYTES: usize = 4 << 20;
 const WARMED_AT_ONCE: usize = 16;
+const PATH_BYTES_PER_BYTE: usize = 32;
 const PATHS_COUNTED: usize = 8;
 
 /// What decoding saw in some rows.
@@ -224,6 +225,11 @@ impl TableDecoder<'_> {
             return Ok(outcome);
         }
 
+        if rescue::path_bytes(&found.rescued)
+            > (PATH_BYTES_PER_BYTE * record.len() + (64 << 10)).min(256 << 20)
+        {
+            return Err(Rejection::new(Reason::TooLarge, "the paths of its rescued values would dwarf it"));
+        }
         if time.is_none() {
             self.draft.tally.without_time += 1;
             self.draft.first_without_time.get_or_insert(index);

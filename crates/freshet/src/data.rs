@@ -34,6 +34,10 @@ impl Data {
         std::fs::create_dir_all(folder)
             .with_context(|| format!("cannot make the data folder {}", folder.display()))?;
         let storage = Storage::local(folder, env.clone())?;
+        if !Self::exists(folder) {
+            // The folder's own name must survive a power cut too. Its parent need not be readable.
+            drop(std::fs::File::open(folder.join("..")).and_then(|parent| parent.sync_all()));
+        }
         Ok(Self { site: assemble(folder, storage, &config, env).await?, config, _scratch: None })
     }
 

@@ -121,14 +121,15 @@ impl Pipeline {
             marks.extend(piece.mark);
         }
         let new_tables = changed.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
-        let mut footer = Footer { id, ranges, origins: batch.origins, new_tables, directory: Vec::new() };
+        let mut footer =
+            Footer { id, ranges, marks, origins: batch.origins, new_tables, directory: Vec::new() };
         let payload = segment::build(slices, &mut footer)?;
         let checkpoint = Checkpoint {
             segment: id,
             writer: self.writer,
             directory: footer.directory,
             ranges: footer.ranges,
-            marks,
+            marks: footer.marks,
         };
         Ok((payload, Uploaded { checkpoint, receipt, marked_inputs }))
     }

@@ -113,11 +113,13 @@ impl Catalog {
         Ok(swapped)
     }
 
-    pub(crate) async fn remove(&self, name: &TableName, pointer: &str) -> Result<()> {
+    /// Only if the table lies in `folder`: the name may have passed to a new table already.
+    pub(crate) async fn remove(&self, name: &TableName, folder: &str) -> Result<()> {
         let sql = "delete from iceberg_tables
-                   where catalog_name = 'freshet' and table_namespace = $1 and table_name = $2 and metadata_location = $3";
+                   where catalog_name = 'freshet' and table_namespace = $1 and table_name = $2
+                   and replace(metadata_location, $3, '') <> metadata_location";
         let mut tx = self.db.begin().await?;
-        sqlx::query(sql).bind(&name.namespace).bind(&name.name).bind(pointer).execute(&mut *tx).await?;
+        sqlx::query(sql).bind(&name.namespace).bind(&name.name).bind(folder).execute(&mut *tx).await?;
         self.db.commit(tx).await
     }
 }

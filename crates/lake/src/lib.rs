@@ -55,13 +55,8 @@ impl Lake {
 
     /// Removes the catalog entry that Freshet made for `def`, if there is one, and the table's files.
     pub async fn purge(&self, def: &TableDef) -> Result<()> {
-        let (name, folder) = (TableName::of(def), table_folder(def));
-        // The name may have passed to a new table already.
-        if let Some(pointer) = self.catalog.pointers(std::slice::from_ref(&name)).await?.remove(&name)
-            && pointer.contains(&format!("/{folder}/"))
-        {
-            self.catalog.remove(&name, &pointer).await?;
-        }
+        let folder = table_folder(def);
+        self.catalog.remove(&TableName::of(def), &format!("/{folder}/")).await?;
         self.storage.delete_all(&folder).await
     }
 }

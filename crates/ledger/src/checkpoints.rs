@@ -57,6 +57,7 @@ impl Ledger {
         if made_at(checkpoint.segment) < horizon {
             return Err(Refused::TooOld.into());
         }
+        claim_files(&mut tx, &checkpoint.marks, checkpoint.writer).await?;
         sqlx::query("insert into segments values ($1, $2, $3, $2, $4)")
             .bind(place)
             .bind(checkpoint.segment.to_string())
@@ -94,14 +95,34 @@ impl Ledger {
             .collect())
     }
 
-    /// The marks with any of these heads, oldest first.
-    pub async fn file_marks(&self, heads: &[i64]) -> Result<Vec<FileMark>> {
-        let slots = (1..=heads.len()).map(|slot| format!("${slot}")).join(", ");
-        let sql = format!("select mark from file_marks where head in ({slots}) order by place, ordinal");
-        let query = heads.iter().fold(sqlx::query_scalar(&sql), |query, head| query.bind(head));
-        let marks: Vec<Vec<u8>> = query.fetch_all(self.db.reader()).await?;
-        Ok(marks.iter().map(|packed| postcard::from_bytes(packed)).try_collect()?)
+    /// The marks with this head, oldest first, and the place of the latest.
+    pub async fn file_marks(&self, head: i64) -> Result<(Vec<FileMark>, Place)> {
+        let query =
+            sqlx::query_as("select mark, place from file_marks where head = $1 order by place, ordinal");
+        let rows: Vec<(Vec<u8>, Place)> = query.bind(head).fetch_all(self.db.reader()).await?;
+        let marks = rows.iter().map(|(packed, _)| postcard::from_bytes(packed)).try_collect()?;
+        Ok((marks, rows.last().map_or(0, |(_, place)| *place)))
     }
+}
+
+/// A file has no name to claim ranges under, so a mark is refused if its reader has missed another's.
+async fn claim_files(db: &mut SqliteConnection, marks: &[FileMark], writer: Uuid) -> Result<()> {
+    for marks in marks.chunks(ROWS_PER_STATEMENT) {
+        let mut select = QueryBuilder::new("with known (head, place) as (");
+        select.push_values(marks, |mut row, mark| {
+            row.push_bind(mark.head).push_bind(mark.knew_up_to);
+        });
+        select.push(
+            ") select known.head from known cross join file_marks cross join segments
+             where file_marks.head = known.head and file_marks.place > known.place and segments.place = file_marks.place and writer <> ",
+        );
+        let missed: Option<i64> =
+            select.push_bind(writer.to_string()).build_query_scalar().fetch_optional(&mut *db).await?;
+        if let Some(head) = missed {
+            return Err(Refused::Overlap { shard: format!("file/{head:x}") }.into());
+        }
+    }
+    Ok(())
 }
 
 /// Adds a range, joined to those that it touches.

@@ -39,7 +39,7 @@ create table if not exists file_marks (
     ordinal bigint not null,
     mark bytea not null
 );
-create index if not exists file_marks_by_head on file_marks (head);
+create index if not exists file_marks_by_head on file_marks (head, place);
 
 -- The object and directory are null once every slice is published.
 create table if not exists segments (

@@ -136,6 +136,10 @@ impl Ledger {
         self.db.commit(tx).await
     }
 
+    pub async fn dropped_table(&self, table: TableId) -> Result<Option<TableRow>> {
+        Ok(self.tables_where("dropped > 0 and id = $1", table).await?.pop())
+    }
+
     pub async fn tables_to_purge(&self) -> Result<Vec<TableRow>> {
         self.tables_where("dropped = $1", 1).await
     }

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use uuid::Uuid;
+
+use crate::segment::Place;
 use crate::time::Micros;
 
 /// A place in a shard. Positions compare as bytes, because Kinesis numbers have up to 129 digits.
@@ -42,11 +45,15 @@ pub struct Framing {
 /// Proof that the first `length` bytes of some file are stored, whatever its name is now.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileMark {
-    /// A hash of the file's first bytes, by which marks are looked up.
+    /// A hash of the file's first record, by which marks are looked up.
     pub head: i64,
     pub length: u64,
     pub hash: u128,
-    pub shard: String,
+    /// The same for all marks from one pass over one file.
+    pub reading: Uuid,
+    /// That pass knew the marks of this head up to this place. The ledger refuses the mark if another
+    /// writer has filed one since, because both may be reading the same text.
+    pub knew_up_to: Place,
     pub framing: Framing,
     /// No record followed when the file was read.
     pub at_end: bool,
@@ -112,7 +119,7 @@ pub struct Piece {
     /// The source's own number for the file or shard, by which counts come back to it.
     pub input: usize,
     pub records: Range<u32>,
-    /// Absent for a source that cannot be read twice.
+    /// A log has a range and a file a mark; a source that cannot be read twice has neither.
     pub range: Option<SourceRange>,
     pub mark: Option<FileMark>,
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use freshet_lake::{Table, TableName};
+use freshet_lake::{Superseded, Table, TableName};
 use freshet_ledger::TableRow;
 use freshet_model::segment::Place;
 use uuid::Uuid;
@@ -28,7 +28,22 @@ impl Site {
     /// Loads tables, each checked against the ledger's row for it. The rows must have been read first.
     pub(crate) async fn load_checked(&self, rows: &[&TableRow]) -> Result<Vec<Result<Option<Table>>>> {
         let names: Vec<_> = rows.iter().map(|row| TableName::of(&row.def)).collect();
-        let tables = self.lake.load_all(&names).await?;
+        let mut tables = self.lake.load_all(&names).await?;
+        for (row, loaded) in rows.iter().zip(&mut tables) {
+            // A commit that was under way when a table was dropped has put it back under the name.
+            if let Ok(Some(Table { stamp, .. })) = loaded
+                && stamp.ledger == self.ledger.id()
+                && stamp.table < row.def.id
+                && let Some(former) = self
+                    .ledger
+                    .dropped_table(stamp.table)
+                    .await?
+                    .filter(|former| former.def.name == row.def.name)
+            {
+                self.lake.purge(&former.def).await?;
+                *loaded = Err(Superseded.into());
+            }
+        }
         let places: Vec<Place> = tables.iter().flatten().flatten().map(|table| table.stamp.place).collect();
         let segments =
             if places.is_empty() { HashMap::new() } else { self.ledger.segment_ids(&places).await? };

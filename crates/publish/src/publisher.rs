@@ -47,6 +47,7 @@ impl Publisher {
             site,
             setbacks: HashMap::new(),
             failures: Vec::new(),
+            dropped_midway: Vec::new(),
             merges: BTreeMap::new(),
         };
         Self { finish, is_behind, task: Task::spawn(state.run(orders, behind)) }
@@ -71,6 +72,8 @@ struct Loop {
     /// Failures in a row.
     setbacks: HashMap<TableId, u32>,
     failures: Vec<Failure>,
+    /// Their failed publishes may have left files after the purge.
+    dropped_midway: Vec<Arc<TableDef>>,
     /// Id runs to merge, as each table's latest publish found them.
     merges: BTreeMap<TableId, Vec<Vec<IdRun>>>,
 }
@@ -131,6 +134,9 @@ impl Loop {
         while let Some(cleaned) = cleaning.next().await {
             cleaned?;
         }
+        for table in &self.dropped_midway {
+            self.site.lake.purge(table).await?;
+        }
         self.site.purge_dropped().await?;
         if self.failures.is_empty() {
             self.site.sweep_segments().await?;
@@ -155,7 +161,9 @@ impl Loop {
                 } else {
                     u32::from(is_not_found(&error)) * MISSES_ALLOWED
                 };
-                if *setbacks <= allowed || self.backlog.is_dropped(table.id) {
+                if self.backlog.is_dropped(table.id) {
+                    self.dropped_midway.push(table);
+                } else if *setbacks <= allowed {
                     self.backlog.retry(table.id);
                 } else {
                     self.backlog.stop(table.id);

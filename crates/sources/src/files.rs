@@ -1,19 +1,21 @@
 //! Reads files and pipes into batches, a step at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use freshet_model::batch::{Batch, FileMark, Framing, Piece, SourceRange};
+use freshet_model::batch::{Batch, FileMark, Framing, Piece};
 use freshet_model::env::SharedEnv;
+use freshet_model::segment::Place;
+use uuid::Uuid;
 
 use crate::content::Content;
 use crate::frame::{Shape, Window, value_length};
 use crate::inputs::Input;
-use crate::resume::{Consumed, HEAD_BYTES, Heads, find_mark, is_last_of_shard};
+use crate::resume::{Consumed, find_mark, head_of};
 
 /// Small enough to be framed and hashed while it is still in the processor's cache.
 const STEP_BYTES: usize = 256 << 10;
@@ -64,7 +66,7 @@ impl std::fmt::Display for Stopped {
 pub fn read_files(
     inputs: &[Input],
     options: &FileOptions,
-    stored_marks: &dyn Fn(&[i64]) -> Result<Vec<FileMark>>,
+    stored_marks: &dyn Fn(i64) -> Result<(Vec<FileMark>, Place)>,
     send: &dyn Fn(Batch) -> bool,
 ) -> Vec<FileOutcome> {
     let mut reader =
@@ -86,11 +88,19 @@ pub fn read_files(
 
 struct Reader<'a> {
     options: &'a FileOptions,
-    stored_marks: &'a dyn Fn(&[i64]) -> Result<Vec<FileMark>>,
+    stored_marks: &'a dyn Fn(i64) -> Result<(Vec<FileMark>, Place)>,
     send: &'a dyn Fn(Batch) -> bool,
     batch: Batch,
     /// Marks of this run by head; the ledger may not have them yet.
     own_marks: HashMap<i64, Vec<FileMark>>,
+}
+
+/// What all marks of one pass over a file share.
+#[derive(Clone, Copy)]
+struct Identity {
+    head: i64,
+    reading: Uuid,
+    knew_up_to: Place,
 }
 
 /// One input, as far as it has been framed.
@@ -98,8 +108,8 @@ struct OpenInput {
     number: usize,
     name: String,
     content: Content,
-    /// The shard and heads of a file that can be read again.
-    identity: Option<(String, Heads)>,
+    /// None for a pipe, which cannot be read again.
+    identity: Option<Identity>,
     consumed: Consumed,
     framing: Framing,
     has_events: bool,
@@ -144,14 +154,13 @@ impl Reader<'_> {
         let (mut content, mut consumed) = (open_content()?, Consumed::default());
         let (mut identity, mut resumed) = (None, None);
         if input.size.is_some() && !content.peek(1).with_context(unreadable)?.is_empty() {
-            let heads = Heads::of(content.peek(HEAD_BYTES).with_context(unreadable)?);
-            let own: Vec<_> = heads.0.iter().filter_map(|head| self.own_marks.get(head)).flatten().collect();
-            let mut marks = (self.stored_marks)(&heads.0)?;
-            marks.retain(|stored| {
-                !own.iter().any(|own| (&own.shard, own.length) == (&stored.shard, stored.length))
-            });
+            let head = head_of(&mut content).with_context(unreadable)?;
+            let own = self.own_marks.get(&head).map_or(&[][..], Vec::as_slice);
+            let (mut marks, knew_up_to) = (self.stored_marks)(head)?;
+            let own_readings: HashSet<_> = own.iter().map(|mark| mark.reading).collect();
+            marks.retain(|stored| !own_readings.contains(&stored.reading));
             let first_trusted = if self.options.again { marks.len() } else { 0 };
-            marks.extend(own.into_iter().cloned());
+            marks.extend_from_slice(own);
             let mark =
                 find_mark(&marks[first_trusted..], &mut content, &mut consumed).with_context(unreadable)?;
             if let Some(mark) = mark {
@@ -167,13 +176,8 @@ impl Reader<'_> {
                 let is_unchanged = mark.map_or(Ok(true), |mark| consumed.reach(&mut content, mark));
                 ensure!(is_unchanged.with_context(unreadable)?, "{name} changed while it was being read");
             }
-            // Two processes that start on one file name the same shard, so the ledger refuses one.
-            let new_shard =
-                || format!("file/{:x}/{}/{}", heads.for_mark(u64::MAX), consumed.length, marks.len());
-            let shard = mark
-                .filter(|mark| is_last_of_shard(mark, &marks))
-                .map_or_else(new_shard, |mark| mark.shard.clone());
-            (identity, resumed) = (Some((shard, heads)), mark.map(|mark| (mark.framing, mark.has_events)));
+            identity = Some(Identity { head, reading: self.options.env.new_id(), knew_up_to });
+            resumed = mark.map(|mark| (mark.framing, mark.has_events));
         }
         let (framing, has_events) = resumed.unwrap_or_default();
         let (at, piece_start) = (self.batch.bytes.len(), (consumed.length, self.batch.records.len()));
@@ -298,30 +302,25 @@ impl Reader<'_> {
             self.refuse_unless_json(open, records.clone())?;
         }
         let (length, hash) = (open.consumed.length, open.consumed.hash.finish_128());
-        let (mut range, mut mark) = (None, None);
-        if let Some((shard, heads)) = &open.identity {
-            let (head, shard, flags) = (heads.for_mark(length), shard.clone(), self.options.flags.clone());
-            range = Some(SourceRange {
-                shard: shard.clone(),
-                after: open.piece_start.0.into(),
-                last: length.into(),
-            });
-            let (at_end, torn) = (end != End::More, end == End::Torn);
-            let new = FileMark {
+        let mark = open.identity.map(|Identity { head, reading, knew_up_to }| {
+            let (at_end, torn, flags) = (end != End::More, end == End::Torn, self.options.flags.clone());
+            FileMark {
                 head,
                 length,
                 hash,
-                shard,
+                reading,
+                knew_up_to,
                 framing: open.framing,
                 at_end,
                 torn,
                 has_events: open.has_events,
                 flags,
-            };
-            self.own_marks.entry(head).or_default().push(FileMark { has_events: true, ..new.clone() });
-            mark = Some(new);
+            }
+        });
+        if let Some(mark) = &mark {
+            self.own_marks.entry(mark.head).or_default().push(FileMark { has_events: true, ..mark.clone() });
         }
-        self.batch.pieces.push(Piece { input: open.number, records, range, mark });
+        self.batch.pieces.push(Piece { input: open.number, records, range: None, mark });
         (open.piece_start, open.is_accepted) = ((length, self.batch.records.len()), true);
         Ok(())
     }

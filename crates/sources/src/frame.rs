@@ -15,6 +15,9 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// RFC 7464 puts this before each record.
 const RECORD_SEPARATOR: u8 = 0x1e;
 
+const FIRST_LOOK_BYTES: usize = 8192;
+const DEEPEST_EVENT: usize = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// Balanced, though not yet checked.
@@ -118,7 +121,12 @@ impl Window<'_> {
             },
             // It is too early to tell whether this opens an array.
             b'[' if !in_array && rest[1..].trim_ascii_start().is_empty() => (self.at_end(None)?, false),
-            _ if in_array => (self.checked_length(start)?, false),
+            b'[' | b'"' if in_array => (self.checked_length(start)?, false),
+            // A bare word, well formed or not, ends where the next element begins.
+            _ if in_array => match rest.iter().position(|byte| b",]\r\n{[\"".contains(byte)) {
+                Some(length) => (Some(rest[..length].trim_ascii_end().len().max(1)), true),
+                None => (self.at_end(None)?, true),
+            },
             _ => (None, false),
         };
         if let Some(length) = length
@@ -143,13 +151,19 @@ impl Window<'_> {
     /// The length of the value at `start`, if it is well formed.
     fn checked_length(&self, start: usize) -> Result<Option<usize>, NeedsMore> {
         let rest = &self.text[start..];
-        match value_length(rest) {
-            Ok(length) => Ok(Some(length)),
-            // A number cut by the window's end looks malformed, not unfinished.
-            Err(error) if error.is_eof() || memchr_iter(b'\n', rest).nth(error.line() - 1).is_none() => {
-                self.at_end(None)
+        let mut length = FIRST_LOOK_BYTES;
+        loop {
+            let text = &rest[..length.min(rest.len())];
+            match value_length(text) {
+                Ok(length) if length < text.len() || text.len() == rest.len() => return Ok(Some(length)),
+                // A number cut by the window's end looks malformed, not unfinished.
+                Err(error) if !error.is_eof() && memchr_iter(b'\n', text).nth(error.line() - 1).is_some() => {
+                    return Ok(None);
+                }
+                _ if unfinished_lines(text) > DEEPEST_EVENT => return Ok(None),
+                _ if text.len() == rest.len() => return self.at_end(None),
+                _ => length *= 8,
             }
-            Err(_) => Ok(None),
         }
     }
 
@@ -198,6 +212,13 @@ impl Window<'_> {
         }
         Ok(start + self.text[start..end].trim_ascii_end().len().max(1))
     }
+}
+
+/// Lines that start like an event and break off. A run of them can pass for one endlessly nested value.
+fn unfinished_lines(text: &[u8]) -> usize {
+    memchr::memmem::find_iter(text, b"\n{\"")
+        .filter(|&newline| scan_line(&text[newline + 1..]) == Scanned::LineEnded)
+        .count()
 }
 
 fn indent_of(line: &[u8]) -> usize {
@@ -262,12 +283,20 @@ mod tests {
             );
         }
         check("[1, {}, \"x\", null, {}]", &[(1, "1"), (1, "{}"), (1, "\"x\""), (1, "null"), (1, "{}")]);
+        check("[{}, NaN , {}]", &[(1, "{}"), (1, "NaN"), (1, "{}")]);
         let pretty = "{\n    \"a\": oops,\n    \"b\": [\n      {}\n    ]\n  },";
         check(&format!("[\n  {pretty}\n  {{}}\n]"), &[(2, pretty), (8, "{}")]);
         check(
             "[{\n  \"a\": oops\n}, {\n  \"a\": 1\n}]",
             &[(1, "{\n  \"a\": oops\n}"), (3, "{\n  \"a\": 1\n}")],
         );
+    }
+
+    #[test]
+    fn a_long_run_of_cut_off_lines_is_told_apart_early() {
+        let text = "{\"a\":\n".repeat(3000);
+        let window = Window { text: text.as_bytes(), is_complete: false, max_record: usize::MAX };
+        assert_eq!(window.next(0, &mut Framing::default()).unwrap().span, 0..5);
     }
 
     #[test]

@@ -6,27 +6,19 @@
 use std::collections::HashSet;
 use std::io::{self, Read};
 
-use freshet_model::batch::FileMark;
+use freshet_model::batch::{FileMark, Framing};
 use freshet_model::hash::{RunningHash, hash64};
 
 use crate::content::Content;
+use crate::frame::Window;
 
-pub const HEAD_BYTES: usize = 4096;
+const HEAD_BYTES: usize = 4096;
 
-/// Hashes of the first 1, 2, 4, ... bytes. A mark is filed under the longest that it covers, which
-/// stays the same when the file grows.
-pub struct Heads(pub Vec<i64>);
-
-impl Heads {
-    pub fn of(start: &[u8]) -> Self {
-        let lengths =
-            (0..=HEAD_BYTES.ilog2()).map(|power| 1 << power).take_while(|&length| length <= start.len());
-        Self(lengths.map(|length| hash64(&start[..length]) as i64).collect())
-    }
-
-    pub fn for_mark(&self, length: u64) -> i64 {
-        self.0[(length.ilog2() as usize).min(self.0.len() - 1)]
-    }
+/// What a file's marks are filed under: a hash of its first record, which stays as the file grows.
+pub fn head_of(content: &mut Content) -> io::Result<i64> {
+    let text = content.peek(HEAD_BYTES)?;
+    let first = Window { text, is_complete: true, max_record: usize::MAX }.next(0, &mut Framing::default());
+    Ok(hash64(&text[..first.map_or(0, |first| first.span.end)]) as i64)
 }
 
 /// How much of a text has been read, and its hash.
@@ -66,25 +58,24 @@ pub fn find_mark<'m>(
     let (mut matching, mut other_files) = (Vec::new(), HashSet::new());
     for index in by_length {
         let mark = &marks[index];
-        if other_files.contains(&mark.shard) {
+        if other_files.contains(&mark.reading) {
             continue;
         }
         if !consumed.reach(content, mark)? {
-            other_files.insert(&mark.shard);
-        } else if !mark.torn
-            || matches!(content.peek(3)?.trim_ascii_end(), [] | [b'\n', b'{', ..] | [b'\r', b'\n', b'{'])
-        {
+            other_files.insert(mark.reading);
+        } else if !mark.torn || stays_torn(content.peek(HEAD_BYTES)?) {
             matching.push(index);
         }
     }
     // A second reading that was cut short goes on, although the first got further.
-    let cut_short = matching
-        .iter()
-        .max()
-        .filter(|&&latest| !marks[latest].at_end && is_last_of_shard(&marks[latest], marks));
+    let was_cut_short = |mark: &FileMark| {
+        !mark.at_end && !marks.iter().any(|other| other.reading == mark.reading && other.length > mark.length)
+    };
+    let cut_short = matching.iter().max().filter(|&&latest| was_cut_short(&marks[latest]));
     Ok(cut_short.or(matching.last()).map(|&index| &marks[index]))
 }
 
-pub fn is_last_of_shard(mark: &FileMark, marks: &[FileMark]) -> bool {
-    !marks.iter().any(|other| other.shard == mark.shard && other.length > mark.length)
+/// Whether what follows a cut-off record is the end of the file or the next record, and not its rest.
+fn stays_torn(next: &[u8]) -> bool {
+    next.trim_ascii().is_empty() || next.starts_with(b"\n{") || next.starts_with(b"\r\n{")
 }

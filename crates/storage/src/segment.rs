@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use freshet_model::batch::{Origins, SourceRange};
+use freshet_model::batch::{FileMark, Origins, SourceRange};
 use freshet_model::segment::SliceEntry;
 use object_store::PutPayload;
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,7 @@ pub fn path(object: Uuid) -> Path {
 pub struct Footer {
     pub id: Uuid,
     pub ranges: Vec<SourceRange>,
+    pub marks: Vec<FileMark>,
     pub origins: Origins,
     /// Table definitions that this segment is the first to use, as JSON.
     pub new_tables: Vec<String>,

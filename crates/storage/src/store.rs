@@ -174,16 +174,11 @@ impl Storage {
 
     pub async fn delete_all(&self, prefix: &Path) -> Result<()> {
         self.delete(self.list(prefix).await?).await?;
-        match self
-            .0
-            .folder
-            .as_ref()
-            .map(|folder| folder.join(prefix.as_ref()))
-            .filter(|folder| folder.exists())
-        {
-            Some(folder) => tokio::fs::remove_dir_all(folder).await.map_err(self.failed("delete", prefix)),
-            None => Ok(()),
+        // Only empty folders are left, unless a writer is still at work; that one cleans up after itself.
+        if let Some(folder) = &self.0.folder {
+            drop(tokio::fs::remove_dir_all(folder.join(prefix.as_ref())).await);
         }
+        Ok(())
     }
 
     /// Deletes what writes cut short by a crash left in a local folder; listings do not show it.

@@ -103,7 +103,7 @@ impl Run<'_> {
             (self.inputs.clone(), pipeline.ledger.clone(), tokio::runtime::Handle::current());
         // Not joined: it may be waiting on a pipe when the pipeline fails.
         std::thread::spawn(move || {
-            let stored_marks = |heads: &[i64]| runtime.block_on(ledger.file_marks(heads));
+            let stored_marks = |head| runtime.block_on(ledger.file_marks(head));
             // The next batch is begun only once this one is taken, which keeps one fewer in memory.
             let send = |batch| {
                 to_pipeline.blocking_send(batch).is_ok() && runtime.block_on(to_pipeline.reserve()).is_ok()

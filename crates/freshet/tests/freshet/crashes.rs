@@ -238,6 +238,23 @@ fn a_catalog_commit_that_lands_only_after_the_restart_began_adds_its_rows_once()
 }
 
 #[test]
+fn a_table_dropped_during_its_first_publish_stays_gone_and_frees_its_name() {
+    let sandbox = Arc::new(Sandbox::new());
+    sandbox.write("a", without_ids(10..13));
+    // The table is agreed and its segment committed, and nothing is published.
+    ingest(&sandbox, "a", Arc::new(TestEnv { fault: Some((Fault::CrashBefore, 5)), ..TestEnv::default() }))
+        .unwrap_err();
+    assert_eq!((sandbox.stored("segments/").len(), sandbox.number("select count(*) from t")), (1, 0));
+
+    let other = sandbox.clone();
+    let drop_it = move || drop(other.run(&["drop", "t", "--yes"]).ok());
+    ingest(&sandbox, "a", Arc::new(Pause(Some(drop_it).into()))).unwrap();
+    assert_eq!(sandbox.stored("warehouse").len(), 0);
+    sandbox.load(numbered(0..2));
+    sandbox.assert_holds(0..2);
+}
+
+#[test]
 fn kill_9_at_random_moments_stores_nothing_twice() {
     let sandbox = Sandbox::with_config("memory = \"64MiB\"");
     let line = |n: i64| {

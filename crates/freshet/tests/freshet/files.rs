@@ -85,6 +85,28 @@ fn a_file_is_known_by_its_content() {
 }
 
 #[test]
+fn files_that_grow_apart_from_one_short_start_each_load_their_own_rest() {
+    let sandbox = Sandbox::new();
+    for (name, rest) in [("a", 1..1), ("b", 1..10), ("c", 10..20)] {
+        sandbox.write(name, without_ids(0..1) + &without_ids(rest));
+        sandbox.ingest(name);
+    }
+    assert_eq!(sandbox.ingest("."), [0; 4]);
+    sandbox.assert_holds(0..20);
+}
+
+#[test]
+fn a_pretty_printed_event_caught_half_written_lands_whole() {
+    let (sandbox, text) = (Sandbox::new(), format!("{:#}\n", event(1, json!({ "n": 1, "z": [{ "k": 1 }] }))));
+    let (early, late) = text.split_at(text.find("  \"n\"").unwrap());
+    sandbox.write("a", numbered(0..1) + early);
+    assert_eq!(sandbox.ingest("a"), [2, 1, 0, 1]);
+    sandbox.append("a", late);
+    assert_eq!(sandbox.ingest("a"), [1, 1, 0, 0]);
+    sandbox.assert_holds(0..2);
+}
+
+#[test]
 fn a_file_replaced_by_one_with_the_same_start_and_size_is_read_anew() {
     let sandbox = Sandbox::new();
     sandbox.write("a", numbered(100..300));
@@ -182,6 +204,7 @@ fn an_interrupted_run_publishes_what_it_has_read() {
 fn processes_that_load_at_once_store_everything_once_and_count_it_once() {
     let sandbox = Sandbox::with_config("memory = \"64MiB\"");
     sandbox.write("shared", without_ids(0..60_000));
+    sandbox.write("start", without_ids(70_003..70_004));
     for n in 0..3 {
         sandbox.write(
             &format!("own{n}"),
@@ -189,13 +212,19 @@ fn processes_that_load_at_once_store_everything_once_and_count_it_once() {
                 + &numbered(60_000..70_000),
         );
     }
-    let children: Vec<_> =
-        (0..3).map(|n| sandbox.command(&["ingest", "shared", &format!("own{n}")]).spawn().unwrap()).collect();
+    let children: Vec<_> = (0..3)
+        .map(|n| {
+            sandbox
+                .command(&["ingest", if n == 0 { "start" } else { "shared" }, "shared", &format!("own{n}")])
+                .spawn()
+                .unwrap()
+        })
+        .collect();
     let summaries =
         children.into_iter().map(|child| counts(&Outcome::from(child.wait_with_output().unwrap()).ok()));
     assert_eq!(
         summaries.fold([0; 4], |sum, counts| std::array::from_fn(|at| sum[at] + counts[at])),
-        [90_003, 70_003, 20_000, 0]
+        [90_004, 70_004, 20_000, 0]
     );
-    sandbox.assert_holds(0..70_003);
+    sandbox.assert_holds(0..70_004);
 }

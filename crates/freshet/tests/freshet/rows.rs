@@ -281,6 +281,17 @@ fn limits_refuse_what_is_past_them_and_lose_nothing() {
 }
 
 #[test]
+fn a_record_that_would_swell_a_thousandfold_is_a_dead_letter() {
+    let sandbox = Sandbox::new();
+    let misfits: Vec<Value> = [json!(1)].into_iter().chain(vec![json!("a"); 30_000]).collect();
+    assert_eq!(
+        sandbox.load(numbered(0..1) + &lines([event(1, json!({ "k".repeat(10_000): misfits }))])),
+        [2, 1, 0, 1]
+    );
+    assert_eq!(sandbox.column("select reason from system.dead_letters"), json!(["too large"]));
+}
+
+#[test]
 fn sixty_four_levels_are_stored_and_read_back() {
     let sandbox = Sandbox::new();
     let nest = |levels, leaf: Value| (0..levels).fold(leaf, |inner, _| json!({ "a": inner }));
