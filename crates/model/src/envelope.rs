@@ -23,6 +23,7 @@ pub struct KeyFields {
 
 /// A table's own choice of key fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct KeyOverrides {
     pub id_field: Option<String>,
     pub time_field: Option<String>,

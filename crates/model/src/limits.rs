@@ -51,7 +51,8 @@ impl Budget {
     pub fn new(memory: ByteSize, cores: usize) -> Self {
         let memory = memory.as_u64() as usize;
         let lanes = cores.min(memory >> 26).max(1);
-        let per_lane = memory / lanes.max(2);
+        // The rest is for the program itself and its schemas.
+        let per_lane = (memory - (memory / 4).min(48 << 20)) / lanes.max(2);
         Self {
             lanes,
             batch_bytes: (per_lane / 12).min(32 << 20),
