@@ -36,7 +36,9 @@ class Run:
     parquet_mb: float
 
 
-def measure(command: list[str | Path], out: Path) -> Run:
+def measure(command: list[str | Path], workload: Path, out: Path) -> Run:
+    # Every tool starts with the input in the page cache, whichever ran before it.
+    subprocess.run(["cat", *(workload / "events").iterdir()], stdout=subprocess.DEVNULL, check=True)
     os.sync()
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -81,11 +83,11 @@ def run_case(case: str, args: argparse.Namespace) -> None:
     runs: dict[str, list[Run]] = {tool: [] for tool in ["freshet", *args.peers]}
     for turn in range(args.runs):
         data = outs / f"freshet-{turn}"
-        runs["freshet"].append(measure([args.freshet, "ingest", workload / "events", "--data", data], data))
+        runs["freshet"].append(measure([args.freshet, "ingest", workload / "events", "--data", data], workload, data))
         check(args.freshet, data, truth)
         for peer in args.peers:
             out = outs / f"{peer}-{turn}"
-            runs[peer].append(measure([sys.executable, HERE / "peers.py", peer, workload, out], out))
+            runs[peer].append(measure([sys.executable, HERE / "peers.py", peer, workload, out], workload, out))
 
     seconds = {tool: statistics.median(run.seconds for run in own) for tool, own in runs.items()}
     for tool, own in runs.items():
