@@ -24,12 +24,12 @@ def plain(value):
     return value.hex() if isinstance(value, bytes) else value
 
 
-def as_pyiceberg_reads(value, kind):
-    """PyIceberg reads a null list of structs as an empty one, whoever wrote the file."""
+def fill_null_lists(value, kind):
+    """PyIceberg reads a stored null list of structs as an empty one, so comparisons treat the two alike."""
     if pa.types.is_struct(kind) and value is not None:
-        return {key: as_pyiceberg_reads(inner, kind[key].type) for key, inner in value.items()}
+        return {key: fill_null_lists(inner, kind[key].type) for key, inner in value.items()}
     if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and (value or pa.types.is_struct(kind.value_type)):
-        return [as_pyiceberg_reads(inner, kind.value_type) for inner in value or []]
+        return [fill_null_lists(inner, kind.value_type) for inner in value or []]
     return value
 
 
@@ -67,8 +67,9 @@ class Freshet:
     def assert_pyiceberg_agrees(self, name="events.t"):
         ours = self.sql(f"select * from {name}")
         theirs = self.table(name).scan().to_arrow()
-        expected = [as_pyiceberg_reads(row, pa.struct(theirs.schema)) for row in ours]
-        assert ours and in_order(theirs.to_pylist()) == in_order(expected)
+        kind = pa.struct(theirs.schema)
+        expected, actual = (in_order(fill_null_lists(row, kind) for row in rows) for rows in (ours, theirs.to_pylist()))
+        assert expected and actual == expected
 
 
 @pytest.fixture
