@@ -21,7 +21,10 @@ struct Slots {
 
 impl Slots {
     fn nulls(&self) -> Option<NullBuffer> {
-        let mut bits = BooleanBufferBuilder::new(if self.gaps.is_empty() { return None } else { self.len });
+        if self.gaps.is_empty() {
+            return None;
+        }
+        let mut bits = BooleanBufferBuilder::new(self.len);
         for filled in between(self.gaps.iter().copied(), self.len) {
             bits.append_n(filled.start - bits.len(), false);
             bits.append_n(filled.len(), true);

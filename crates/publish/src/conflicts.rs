@@ -2,24 +2,25 @@
 //!
 //! The ledger treats a table's conflicts as a source shard whose positions are places.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use bytes::Bytes;
 use freshet_decode::{DeadLetter, DeadLetters, Rows, rebuild_event};
 use freshet_lake::Superseded;
 use freshet_ledger::{Checkpoint, Refused};
-use freshet_model::batch::SourceRange;
+use freshet_model::batch::{Origins, SourceRange};
 use freshet_model::compute::compute;
 use freshet_model::dead_letter::{Reason, Rejection};
 use freshet_model::segment::{Place, SliceEntry};
 use freshet_model::table::DEAD_LETTERS_ID;
 use freshet_storage::segment::{self, Footer};
 use itertools::Itertools;
-use std::sync::Arc;
 use uuid::Uuid;
 
 use crate::Site;
 use crate::fresh::{CONFLICT, FreshRows};
-use crate::parts::Part;
+use crate::parts::{Part, Selection};
 use crate::slices::{self, Section};
 
 const CELLS_AT_ONCE: usize = 1 << 20;
@@ -46,40 +47,8 @@ impl Site {
             let origins = segment::read_footer(&self.lake.storage, chosen[0].segment.object).await?.origins;
             let (fresh, mut letters) = (fresh.clone(), DeadLetters::new(self.lake.env.now()));
             let letters = compute(move || {
-                let (def, arrow) = (&fresh.def, fresh.def.schema.to_arrow());
-                let detail = format!(
-                    "table {} has another event with this {} in the same hour",
-                    def.name, def.keys.id_field
-                );
-                let rejection = &Rejection::new(Reason::IdConflict, detail);
                 for (selection, whole) in selections.iter().zip(wholes) {
-                    let slice = &fresh.slices[selection.slice];
-                    let (keys, columns) = whole.split_at(whole.len() - slice.entry.column_bytes as usize);
-                    let keys = slice.keys(keys)?.collect_vec();
-                    let columns = slice.columns(columns)?;
-                    // Few rows of a wide table at a time, because Arrow gives each null a slot.
-                    for numbers in selection
-                        .rows
-                        .iter()
-                        .cloned()
-                        .flatten()
-                        .collect_vec()
-                        .chunks(1 + CELLS_AT_ONCE / def.schema.leaf_count())
-                    {
-                        let mut rows = Rows::new(&def.schema, numbers.len());
-                        rows.load(columns, &numbers.iter().map(|&number| number..number + 1).collect_vec())?;
-                        let batch = rows.into_arrow(&arrow)?;
-                        for (row, &number) in numbers.iter().enumerate() {
-                            let (event, origin) =
-                                (rebuild_event(&def.schema, &batch, row), origins.of(keys[number].record));
-                            letters.push(&DeadLetter {
-                                rejection,
-                                origin,
-                                event_type: Some(&def.event_type),
-                                record: event.as_bytes(),
-                            });
-                        }
-                    }
+                    push_conflicts(&fresh, selection, &whole, &origins, &mut letters)?;
                 }
                 anyhow::Ok(letters.finish())
             });
@@ -112,4 +81,37 @@ impl Site {
             result => result,
         }
     }
+}
+
+/// Adds the chosen rows of one slice, whose stored bytes are `whole`, as dead letters.
+fn push_conflicts(
+    fresh: &FreshRows,
+    selection: &Selection,
+    whole: &[u8],
+    origins: &Origins,
+    letters: &mut DeadLetters,
+) -> Result<()> {
+    let (def, slice) = (&fresh.def, &fresh.slices[selection.slice]);
+    let detail =
+        format!("table {} has another event with this {} in the same hour", def.name, def.keys.id_field);
+    let (rejection, arrow) = (&Rejection::new(Reason::IdConflict, detail), def.schema.to_arrow());
+    let (keys, columns) = whole.split_at(whole.len() - slice.entry.column_bytes as usize);
+    let (keys, columns) = (slice.keys(keys)?.collect_vec(), slice.columns(columns)?);
+    let numbers = selection.rows.iter().cloned().flatten().collect_vec();
+    // Few rows of a wide table at a time, because Arrow gives each null a slot.
+    for numbers in numbers.chunks(1 + CELLS_AT_ONCE / def.schema.leaf_count()) {
+        let mut rows = Rows::new(&def.schema, numbers.len());
+        rows.load(columns, &numbers.iter().map(|&number| number..number + 1).collect_vec())?;
+        let batch = rows.into_arrow(&arrow)?;
+        for (row, &number) in numbers.iter().enumerate() {
+            let (event, origin) = (rebuild_event(&def.schema, &batch, row), origins.of(keys[number].record));
+            letters.push(&DeadLetter {
+                rejection,
+                origin,
+                event_type: Some(&def.event_type),
+                record: event.as_bytes(),
+            });
+        }
+    }
+    Ok(())
 }

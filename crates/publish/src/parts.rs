@@ -29,7 +29,6 @@ pub struct Part {
 }
 
 /// The chosen rows of one slice.
-#[derive(Clone)]
 pub struct Selection {
     pub slice: usize,
     pub rows: Vec<Range<usize>>,

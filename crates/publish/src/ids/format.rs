@@ -19,6 +19,8 @@ use super::path;
 
 pub const HEADER: &[u8; 8] = b"FIDS\x01\0\0\0";
 pub const BLOCK_IDS: usize = 2048;
+/// Smaller runs are gathered before they are handed to the upload.
+const PIECE_BYTES: usize = 32 << 10;
 const BLOCK_BYTES: u64 = 24 * BLOCK_IDS as u64 + 16;
 
 /// The run must be made again.
@@ -76,7 +78,7 @@ impl crate::Site {
         for keys in keys.chunk_by(|a, b| a.hour == b.hour) {
             let (offset, mut encoder) = ((sent + out.len()) as u64, RunEncoder::default());
             for blocks in keys.chunks(16 * BLOCK_IDS) {
-                if out.len() >= 16 * BLOCK_IDS {
+                if out.len() >= PIECE_BYTES {
                     sent += out.len();
                     upload.write(std::mem::take(&mut out).into()).await?;
                 }
