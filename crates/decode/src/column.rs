@@ -17,6 +17,8 @@ pub struct Column {
     pub values: Values,
 }
 
+/// A plain tag is quicker to tell than one that is folded into a capacity.
+#[repr(u8)]
 pub enum Values {
     Boolean(Vec<u8>),
     Long(Vec<i64>),
@@ -162,13 +164,13 @@ impl Column {
     }
 
     /// Writes a tag, the length, the gaps and the values, each buffer after its byte count.
-    pub fn store(&self, out: &mut Vec<u8>) {
-        fn put<T: bytemuck::Pod>(buffer: &[T], out: &mut Vec<u8>) {
-            out.extend((size_of_val(buffer) as u32).to_le_bytes());
-            out.extend_from_slice(bytemuck::cast_slice(buffer));
+    pub fn store(&self, out: &mut impl FnMut(&[u8])) {
+        fn put<T: bytemuck::Pod>(buffer: &[T], out: &mut impl FnMut(&[u8])) {
+            out(&(size_of_val(buffer) as u32).to_le_bytes());
+            out(bytemuck::cast_slice(buffer));
         }
-        out.push(match self.values {
-            _ if self.len == self.null_count => return out.push(tag::ALL_NULL),
+        let tag = match self.values {
+            _ if self.len == self.null_count => return out(&[tag::ALL_NULL]),
             Values::Boolean(_) => tag::BOOLEAN,
             Values::Long(_) => tag::LONG,
             Values::Double(_) => tag::DOUBLE,
@@ -176,8 +178,9 @@ impl Column {
             Values::Bytes { .. } => tag::BYTES,
             Values::Struct(_) => tag::STRUCT,
             Values::List { .. } => tag::LIST,
-        });
-        out.extend((self.len as u32).to_le_bytes());
+        };
+        out(&[tag]);
+        out(&(self.len as u32).to_le_bytes());
         put(&self.gaps, out);
         match &self.values {
             Values::Boolean(values) => put(values, out),
@@ -189,12 +192,34 @@ impl Column {
                 put(bytes, out);
             }
             Values::Struct(children) => {
-                out.extend((children.len() as u32).to_le_bytes());
+                out(&(children.len() as u32).to_le_bytes());
                 children.iter().for_each(|child| child.store(out));
             }
             Values::List { offsets, elements } => {
                 put(offsets, out);
                 elements.store(out);
+            }
+        }
+    }
+
+    /// Makes room for `times` as many values as there are.
+    pub fn reserve_times(&mut self, times: f64) {
+        fn reserve<T>(buffer: &mut Vec<T>, times: f64) {
+            buffer.reserve_exact((buffer.len() as f64 * (times - 1.0)) as usize);
+        }
+        match &mut self.values {
+            Values::Boolean(values) => reserve(values, times),
+            Values::Long(values) => reserve(values, times),
+            Values::Double(values) => reserve(values, times),
+            Values::Decimal(values) => reserve(values, times),
+            Values::Bytes { offsets, bytes } => {
+                reserve(offsets, times);
+                reserve(bytes, times);
+            }
+            Values::Struct(children) => children.iter_mut().for_each(|child| child.reserve_times(times)),
+            Values::List { offsets, elements } => {
+                reserve(offsets, times);
+                elements.reserve_times(times);
             }
         }
     }

@@ -69,9 +69,8 @@ impl DeadLetters {
 
     fn close_slice(&mut self) {
         if !self.keys.is_empty() {
-            self.slices.push(
-                self.rows.take_slice(&std::mem::take(&mut self.keys), std::mem::take(&mut self.text_bytes)),
-            );
+            self.slices.push(self.rows.take_slice(&std::mem::take(&mut self.keys)));
+            self.text_bytes = 0;
         }
     }
 

@@ -314,7 +314,11 @@ fn next_special(bytes: &[u8], mut at: usize) -> usize {
         }
         at += 16;
     }
-    at + bytes[at..].iter().take_while(|&&byte| byte != b'"' && byte != b'\\' && byte > 0x1f).count()
+    let left = bytes.len() - at;
+    at + match bytes.last_chunk() {
+        Some(block) => ((specials(block) | 1 << 16) >> (16 - left)).trailing_zeros() as usize,
+        None => bytes[at..].iter().take_while(|&&byte| byte != b'"' && byte != b'\\' && byte > 0x1f).count(),
+    }
 }
 
 /// The keys and value texts of the object that `json` starts with, up to its first flaw.

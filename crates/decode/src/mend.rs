@@ -89,7 +89,7 @@ impl Mender {
                 (Rows::new(&self.old, numbers.len()), Rows::new(&self.new, numbers.len()));
             old.load(columns, &numbers.iter().map(|&number| number..number + 1).collect_vec())?;
             self.write_again(&self.old, &plan, &old.into_arrow(&self.from)?, &mut new)?;
-            rows.load(&new.take_slice(&[], 0).bytes, std::slice::from_ref(&(0..numbers.len())))?;
+            rows.load(&new.take_slice(&[]).bytes, std::slice::from_ref(&(0..numbers.len())))?;
         }
         Ok(())
     }

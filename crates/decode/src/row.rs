@@ -1,7 +1,5 @@
 //! One pass over a record, straight into its table's columns. What fits where is decided here.
 
-use std::borrow::Cow;
-
 use freshet_model::schema::FieldId;
 
 use crate::column::{Column, Values, last_offset};
@@ -23,7 +21,20 @@ pub struct Findings<'a> {
     pub lessons: Vec<Lesson<'a>>,
 }
 
+impl<'a> Findings<'a> {
+    /// For the value of `node` that lies from `start` up to the cursor.
+    #[inline(always)]
+    fn note_role(&mut self, node: &Node, cursor: &Cursor<'a>, start: usize) {
+        match node.role {
+            Role::None => {}
+            Role::Id => self.id = self.id.or(Some(cursor.since(start))),
+            Role::Time => self.time = self.time.or(Some(cursor.since(start))),
+        }
+    }
+}
+
 /// Writes `record` at `slot`, all but its event time. After an error the slot is half written.
+#[inline(always)]
 pub fn write_row<'a>(
     record: &'a [u8],
     root: &Node,
@@ -51,52 +62,111 @@ impl<'a> RowWriter<'a> {
     fn object(&mut self, node: &Node, columns: &mut [Column], slot: usize, depth: usize) -> Parsed<()> {
         let depth = depth.checked_sub(1).ok_or(Flaw::TooDeep)?;
         let object = self.cursor.rest();
-        let mut expected = 0;
-        let mut more = self.cursor.open(b'}');
+        let (mut expected, mut more) = (0, self.cursor.open(b'}'));
         while more {
-            self.cursor.peek();
-            let mut at_key = self.cursor;
-            // Producers nearly always write keys in the same order.
-            let position = match node.children.get(expected) {
-                Some(member) if self.cursor.take(&member.token) => Some(expected),
-                _ => node.position_of(&self.cursor.key()?.to_bytes().ok_or(Flaw::Syntax)?),
-            };
-            let (first, rescued_before) = (self.cursor.peek(), self.found.rescued.len());
-            let start = self.cursor.at;
-            match position {
-                _ if first == b'n' => self.cursor.literal(b"null")?,
-                None => {
-                    let json = self.rescue(depth)?;
-                    self.found.lessons.push(Lesson::NewKey { parent: node.id, key: key_at(at_key)?, json });
+            // Producers nearly always write keys in the same order. A copy of the cursor stays in registers.
+            let mut cursor = self.cursor;
+            for (member, column) in node.children[expected..].iter().zip(&mut columns[expected..]) {
+                cursor.peek();
+                let at_key = cursor.at;
+                if !cursor.take(&member.token) || column.len > slot {
+                    cursor.at = at_key;
+                    break;
                 }
-                Some(position) => {
-                    let (member, column) = (&node.children[position], &mut columns[position]);
-                    if column.len > slot {
-                        self.collision(node.id, object, depth)?;
-                    } else if member.fit == Fit::EventTime {
-                        // The caller stores the time once it is read; this only claims the slot.
-                        self.found.time = Some(self.cursor.skip(depth)?);
-                        column.set_long(slot, 0);
-                    } else {
-                        self.value(first, member, column, slot, depth)?;
-                        match member.role {
-                            Role::None => {}
-                            Role::Id => self.found.id = self.found.id.or(Some(self.cursor.since(start))),
-                            Role::Time => {
-                                self.found.time = self.found.time.or(Some(self.cursor.since(start)))
-                            }
-                        }
+                let (first, start) = (cursor.peek(), cursor.at);
+                if push_plain(&mut cursor, first, member, column, slot).is_some() {
+                    self.found.note_role(member, &cursor, start);
+                } else {
+                    let rescued_before = self.found.rescued.len();
+                    self.cursor.at = start;
+                    self.member(first, member, column, slot, depth)?;
+                    if self.found.rescued.len() > rescued_before {
+                        self.name_rescued(rescued_before, at_key)?;
                     }
+                    cursor.at = self.cursor.at;
+                }
+                expected += 1;
+                if !cursor.more(b'}')? {
+                    self.cursor.at = cursor.at;
+                    return Ok(());
                 }
             }
+            self.cursor.at = cursor.at;
+            let position = self.unexpected_member(node, columns, slot, depth, object)?;
             expected = position.map_or(expected, |position| position + 1);
-            if self.found.rescued.len() > rescued_before {
-                let key = at_key.key()?.to_str().ok_or(Flaw::Syntax)?;
-                self.found.rescued[rescued_before..]
-                    .iter_mut()
-                    .for_each(|value| value.reversed_path.push(PathStep::Key(key.clone())));
-            }
             more = self.cursor.more(b'}')?;
+        }
+        Ok(())
+    }
+
+    /// Reads a key and its value, and returns the key's position if it has a column.
+    #[inline(never)]
+    fn unexpected_member(
+        &mut self,
+        node: &Node,
+        columns: &mut [Column],
+        slot: usize,
+        depth: usize,
+        object: &'a [u8],
+    ) -> Parsed<Option<usize>> {
+        let (at_key, rescued_before) = (self.cursor.at, self.found.rescued.len());
+        let key = self.cursor.key()?;
+        let (position, first) = (node.position_of(&key.to_bytes().ok_or(Flaw::Syntax)?), self.cursor.peek());
+        match position.map(|position| (&node.children[position], &mut columns[position])) {
+            _ if first == b'n' => self.cursor.literal(b"null")?,
+            None => {
+                let (json, key) = (self.rescue(depth)?, key.to_str().ok_or(Flaw::Syntax)?);
+                self.found.lessons.push(Lesson::NewKey { parent: node.id, key, json });
+            }
+            Some((_, column)) if column.len > slot => self.collision(node.id, object, depth)?,
+            Some((member, column)) => {
+                let (mut cursor, start) = (self.cursor, self.cursor.at);
+                if push_plain(&mut cursor, first, member, column, slot).is_some() {
+                    self.found.note_role(member, &cursor, start);
+                    self.cursor.at = cursor.at;
+                } else {
+                    self.member(first, member, column, slot, depth)?;
+                }
+            }
+        }
+        if self.found.rescued.len() > rescued_before {
+            self.name_rescued(rescued_before, at_key)?;
+        }
+        Ok(position)
+    }
+
+    /// For the value of a key whose column is still free.
+    #[inline(always)]
+    fn member(
+        &mut self,
+        first: u8,
+        node: &Node,
+        column: &mut Column,
+        slot: usize,
+        depth: usize,
+    ) -> Parsed<()> {
+        let start = self.cursor.at;
+        if first == b'n' {
+            self.cursor.literal(b"null")?;
+        } else if node.fit == Fit::EventTime {
+            // The caller stores the time once it is read; this only claims the slot.
+            self.found.time = Some(self.cursor.skip(depth)?);
+            column.set_long(slot, 0);
+        } else {
+            self.other_value(first, node, column, slot, depth)?;
+            self.found.note_role(node, &self.cursor, start);
+        }
+        Ok(())
+    }
+
+    /// Adds the key at `at_key` to the paths of the rescued values from `first` on.
+    #[cold]
+    fn name_rescued(&mut self, first: usize, at_key: usize) -> Parsed<()> {
+        let mut cursor = self.cursor;
+        cursor.at = at_key;
+        let key = cursor.key()?.to_str().ok_or(Flaw::Syntax)?;
+        for value in &mut self.found.rescued[first..] {
+            value.reversed_path.push(PathStep::Key(key.clone()));
         }
         Ok(())
     }
@@ -135,43 +205,29 @@ impl<'a> RowWriter<'a> {
         slot: usize,
         depth: usize,
     ) -> Parsed<()> {
-        column.pad(slot);
-        let start = self.cursor.at;
-        if node.fit.is_rich() {
-            return self.misfit(start, node, column, slot, depth);
+        let mut cursor = self.cursor;
+        if push_plain(&mut cursor, first, node, column, slot).is_none() {
+            return self.other_value(first, node, column, slot, depth);
         }
+        self.cursor.at = cursor.at;
+        Ok(())
+    }
+
+    /// For a value that [`push_plain`] has left.
+    #[inline(always)]
+    fn other_value(
+        &mut self,
+        first: u8,
+        node: &Node,
+        column: &mut Column,
+        slot: usize,
+        depth: usize,
+    ) -> Parsed<()> {
+        let start = self.cursor.at;
         let stored = match (&mut column.values, first) {
-            (Values::Bytes { offsets, bytes }, b'"') => {
-                self.cursor.copy_string(bytes)?.map(|()| offsets.push(bytes.len() as i32))
-            }
-            (Values::Long(values), b'-' | b'0'..=b'9') => {
-                let number = self.cursor.number()?;
-                let long = number.to_long();
-                if node.fits_double {
-                    match long {
-                        Some(long) if !is_exact_as_double(long) => {
-                            self.found.lessons.push(Lesson::WideInteger(node.id))
-                        }
-                        // An id must stay as it was written.
-                        None if node.role != Role::Id
-                            && node.terms.is_none()
-                            && !number.is_integer
-                            && number.to_double().is_some() =>
-                        {
-                            self.found.lessons.push(Lesson::Fraction(node.id))
-                        }
-                        _ => {}
-                    }
-                }
-                long.map(|long| values.push(long))
-            }
-            (Values::Double(values), b'-' | b'0'..=b'9') => {
-                self.cursor.number()?.to_double().map(|double| values.push(double))
-            }
-            (Values::Boolean(values), b't' | b'f') => {
-                self.cursor.literal(if first == b't' { b"true" } else { b"false" })?;
-                values.push(u8::from(first == b't'));
-                Some(())
+            _ if node.fit.is_rich() => None,
+            (Values::Long(values), b'-' | b'0'..=b'9') if node.fits_double => {
+                self.beyond_a_long(node)?.map(|long| values.push(long))
             }
             (Values::Struct(columns), b'{') => Some(self.object(node, columns, slot, depth)?),
             (Values::List { offsets, elements }, b'[') => {
@@ -191,6 +247,26 @@ impl<'a> RowWriter<'a> {
         }
         column.len += 1;
         Ok(())
+    }
+
+    /// For a number that decides whether its column of longs becomes one of doubles.
+    #[cold]
+    fn beyond_a_long(&mut self, node: &Node) -> Parsed<Option<i64>> {
+        let number = self.cursor.number()?;
+        let long = number.to_long();
+        match long {
+            Some(_) => self.found.lessons.push(Lesson::WideInteger(node.id)),
+            // An id must stay as it was written.
+            None if node.role != Role::Id
+                && node.terms.is_none()
+                && !number.is_integer
+                && number.to_double().is_some() =>
+            {
+                self.found.lessons.push(Lesson::Fraction(node.id))
+            }
+            None => {}
+        }
+        Ok(long)
     }
 
     /// For a value that is not plainly of an inferred kind. A declared column may take it all the same.
@@ -288,6 +364,33 @@ impl<'a> RowWriter<'a> {
     }
 }
 
-fn key_at(mut cursor: Cursor<'_>) -> Parsed<Cow<'_, str>> {
-    cursor.key()?.to_str().ok_or(Flaw::Syntax)
+/// Fills `slot` if the value is a well-formed scalar of the column's own kind, from which nothing is to be learnt.
+/// Otherwise it fills the slots before, and leaves the cursor anywhere.
+#[inline(always)]
+fn push_plain(
+    cursor: &mut Cursor<'_>,
+    first: u8,
+    node: &Node,
+    column: &mut Column,
+    slot: usize,
+) -> Option<()> {
+    column.pad(slot);
+    match (node.fit, &mut column.values) {
+        (Fit::String, Values::Bytes { offsets, bytes }) if first == b'"' => {
+            cursor.copy_string(bytes).ok()??;
+            offsets.push(bytes.len() as i32);
+        }
+        (Fit::Long, Values::Long(values)) => {
+            let long = cursor.number().ok()?.to_long();
+            values.push(long.filter(|&long| is_exact_as_double(long) || !node.fits_double)?);
+        }
+        (Fit::Double, Values::Double(values)) => values.push(cursor.number().ok()?.to_double()?),
+        (Fit::Boolean, Values::Boolean(values)) => {
+            cursor.literal(if first == b't' { b"true" } else { b"false" }).ok()?;
+            values.push(u8::from(first == b't'));
+        }
+        _ => return None,
+    }
+    column.len += 1;
+    Some(())
 }

@@ -86,13 +86,19 @@ impl Rows {
         self.rescued.truncate(count);
     }
 
-    /// Empties the rows into a slice. `text_bytes` is the size of the records that they came from.
-    pub(crate) fn take_slice(&mut self, keys: &[RowKey], text_bytes: usize) -> Slice {
-        let keys: &[u8] = bytemuck::cast_slice(keys);
-        let mut bytes = Vec::with_capacity(keys.len() + text_bytes * 5 / 8 + 512);
+    /// Spares the columns growing step by step, if the rows are to become about `times` as many.
+    pub fn expect_times(&mut self, times: f64) {
+        self.fields.reserve_times(times * 1.125);
+    }
+
+    /// Empties the rows into a slice.
+    pub(crate) fn take_slice(&mut self, keys: &[RowKey]) -> Slice {
+        let (keys, columns) = (bytemuck::cast_slice::<_, u8>(keys), [&self.fields, &self.rescued]);
+        let mut length = keys.len();
+        columns.iter().for_each(|column| column.store(&mut |part| length += part.len()));
+        let mut bytes = Vec::with_capacity(length);
         bytes.extend_from_slice(keys);
-        self.fields.store(&mut bytes);
-        self.rescued.store(&mut bytes);
+        columns.iter().for_each(|column| column.store(&mut |part| bytes.extend_from_slice(part)));
         let columns = &bytes[keys.len()..];
         let entry = SliceEntry {
             rows: self.count() as u32,

@@ -244,10 +244,10 @@ impl<'a> TableDecoder<'a> {
     }
 
     fn close_slice(&mut self) {
-        let Draft { mut keys, text_bytes, tally, rejected, first_without_time, times } =
+        let Draft { mut keys, tally, rejected, first_without_time, times, .. } =
             std::mem::take(&mut self.draft);
         if !keys.is_empty() {
-            self.done.slices.push(self.rows.take_slice(&keys, text_bytes));
+            self.done.slices.push(self.rows.take_slice(&keys));
         }
         self.done.tally.add(&tally);
         self.done.rejected.extend(rejected);

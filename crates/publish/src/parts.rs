@@ -113,11 +113,19 @@ impl FreshRows {
 
     /// Adds the chosen rows to `rows`.
     pub async fn load(&self, storage: &Storage, selections: &[Selection], mut rows: Rows) -> Result<Rows> {
-        for window in runs_up_to(selections, WINDOW_BYTES, |selection| {
-            self.slices[selection.slice].entry.column_bytes as usize
-        })
-        .collect_vec()
-        {
+        let bytes_of = |selection: &Selection| self.slices[selection.slice].entry.column_bytes as usize;
+        let rows_of = |selection: &Selection| selection.rows.iter().map(Range::len).sum();
+        let windows = runs_up_to(selections, WINDOW_BYTES, bytes_of).collect_vec();
+        for (number, &window) in windows.iter().enumerate() {
+            if number == 1 {
+                let times = |size: &(dyn Fn(&Selection) -> usize + Sync)| {
+                    let [all, first] =
+                        [selections, windows[0]].map(|some| some.iter().map(size).sum::<usize>());
+                    all as f64 / first.max(1) as f64
+                };
+                // The lesser, since the first rows may be unlike the others.
+                rows.expect_times(times(&rows_of).min(times(&bytes_of)));
+            }
             let wanted = window.iter().map(|selection| &self.slices[selection.slice]).collect_vec();
             for (selection, bytes) in
                 window.iter().zip(slices::read(storage, &wanted, Section::Columns).await?)

@@ -9,7 +9,7 @@ use freshet_model::batch::Framing;
 use memchr::{memchr, memchr_iter, memrchr};
 use serde::de::IgnoredAny;
 
-use crate::scan::{Scanned, scan_line};
+use crate::scan::{Scanned, lone_line, scan_line};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// RFC 7464 puts this before each record.
@@ -21,7 +21,7 @@ const DEEPEST_EVENT: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
-    /// Balanced, though not yet checked.
+    /// It ends as a value does, though it is not yet checked.
     Whole,
     Broken,
     /// Part of a record too large to hold.
@@ -119,6 +119,12 @@ impl Window<'_> {
     /// Where the record ends, its shape, and whether it is known to lie on one line.
     fn record_end(&self, start: usize, framing: Framing) -> Result<(usize, Shape, bool), NeedsMore> {
         let (rest, in_array) = (&self.text[start..], framing.in_array);
+        if rest[0] == b'{'
+            && !in_array
+            && let Some(length) = lone_line(rest)
+        {
+            return Ok((start + length, Shape::Whole, true));
+        }
         let (length, is_one_line) = match rest[0] {
             b'{' => match scan_line(rest) {
                 Scanned::Closed(length) => (Some(length), true),
@@ -276,11 +282,20 @@ mod tests {
     }
 
     #[test]
+    fn a_line_that_ends_in_a_brace_may_be_several_records_or_part_of_one() {
+        let (a, unbalanced, spread) = (r#"{"a":{},"b":1}"#, r#"{"a":1]"#, "{\"a\":{}\n,\"b\":{}\n}");
+        check(&format!("{a}{a}\n{a}, {a}\r\n{a}"), &[(1, a), (1, a), (2, a), (2, a), (3, a)]);
+        check(&format!("{unbalanced}{a}\n{a}"), &[(1, unbalanced), (1, a), (2, a)]);
+        check(&format!("{spread}\n{a}"), &[(1, spread), (4, a)]);
+    }
+
+    #[test]
     fn broken_text_spares_its_neighbours() {
         for broken in [
             r#"{"a":"x"#,
             r#"{"a":"#,
             r#"{"a":["#,
+            r#"{"a":{"b":1}"#,
             "{",
             r#"{"a":1},"b":{"c":2}}"#,
             "42",

@@ -1,6 +1,9 @@
 //! Finds where a one-line JSON value ends, 64 bytes at a time, without checking its grammar.
 
+use memchr::memchr3_iter;
 use wide::u8x16;
+
+const ODD_BITS: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Scanned {
@@ -38,23 +41,32 @@ fn classify(block: &[u8; 64]) -> Masks {
     masks
 }
 
+/// The length of the first line, if a glance shows that it is one record, well formed or not: another could
+/// follow none of its closing brackets but the last, and the next line cannot be a part of it.
+pub fn lone_line(text: &[u8]) -> Option<usize> {
+    let goes_on = |at: usize| {
+        matches!(text[at..], [b'}' | b']', b'}' | b']' | b'"', ..])
+            || matches!(text[at..], [b'}' | b']', b',', b'"', ..] | [b'}' | b']', b',', b' ', b'"', ..])
+    };
+    let end = memchr3_iter(b'}', b']', b'\n', text).find(|&at| !goes_on(at))?;
+    matches!(text[end..], [b'}', b'\n', b'{', ..] | [b'}', b'\r', b'\n', b'{', ..]).then_some(end + 1)
+}
+
 /// `text` starts with an opening bracket.
 pub fn scan_line(text: &[u8]) -> Scanned {
     let (blocks, tail) = text.as_chunks::<64>();
-    let (mut depth, mut in_string, mut escapes_next) = (0u32, 0u64, false);
+    let (mut depth, mut in_string, mut escapes_next) = (0u32, 0u64, 0u64);
     for index in 0..=blocks.len() {
         let masks = match blocks.get(index) {
             Some(block) => classify(block),
             None => classify(&std::array::from_fn(|at| tail.get(at).copied().unwrap_or(b' '))),
         };
-        let mut escaped = u64::from(std::mem::take(&mut escapes_next));
-        let mut backslashes = masks.backslashes & !escaped;
-        while backslashes != 0 {
-            let first = backslashes & backslashes.wrapping_neg();
-            escapes_next = first >> 63 == 1;
-            escaped |= first << 1;
-            backslashes &= !(first | first << 1);
-        }
+        // Of a run of backslashes, every other one escapes. Subtracting carries through each run, and so
+        // tells those that start on an even bit from those that start on an odd one.
+        let backslashes = masks.backslashes & !escapes_next;
+        let pairs = (backslashes << 1 | ODD_BITS).wrapping_sub(backslashes) ^ ODD_BITS;
+        let escaped = pairs ^ (masks.backslashes | escapes_next);
+        escapes_next = (pairs & masks.backslashes) >> 63;
         // Each bit becomes the parity of the quotes up to it.
         let strings =
             [1, 2, 4, 8, 16, 32].iter().fold(masks.quotes & !escaped, |bits, shift| bits ^ bits << shift)

@@ -50,22 +50,24 @@ pub struct Footer {
 /// Lays out the slices, and fills the footer's directory with where they went.
 pub fn build(mut slices: Vec<(SliceEntry, Bytes)>, footer: &mut Footer) -> Result<PutPayload> {
     slices.sort_by_key(|(entry, _)| entry.table);
-    let (mut chunks, mut small, mut offset) = (Vec::new(), Vec::new(), HEADER_BYTES);
+    let (entries, slices): (Vec<_>, Vec<_>) = slices.into_iter().unzip();
+    let mut offset = HEADER_BYTES;
     footer.directory.clear();
-    for (entry, bytes) in slices {
+    for (entry, bytes) in entries.into_iter().zip(&slices) {
         footer.directory.push(SliceEntry { offset, ..entry });
         offset += bytes.len() as u64;
-        if bytes.len() < OWN_WRITE_BYTES {
-            small.extend_from_slice(&bytes);
-        } else {
-            chunks.push(std::mem::take(&mut small).into());
-            chunks.push(bytes);
-        }
     }
+    let together = slices.chunk_by(|a, b| a.len().max(b.len()) < OWN_WRITE_BYTES);
+    let chunks = together.map(|slices| {
+        if let [one] = slices {
+            one.clone()
+        } else {
+            slices.iter().map(Bytes::as_ref).collect::<Vec<_>>().concat().into()
+        }
+    });
     let described = postcard::to_stdvec(footer)?;
     let header = [*MAGIC, offset.to_le_bytes(), (offset + described.len() as u64).to_le_bytes()].concat();
-    let all = [header.into()].into_iter().chain(chunks).chain([small.into(), described.into()]);
-    Ok(all.filter(|chunk: &Bytes| !chunk.is_empty()).collect())
+    Ok([Bytes::from(header)].into_iter().chain(chunks).chain([described.into()]).collect())
 }
 
 pub async fn read_footer(storage: &Storage, object: Uuid) -> Result<Footer> {

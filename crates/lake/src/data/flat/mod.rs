@@ -93,7 +93,9 @@ impl<T: Value> Dictionary<T> {
         for values in values.chunks(1024) {
             let before = entries.len();
             codes.extend(values.iter().map(|&value| {
-                *known.entry(value.key()).or_insert_with(|| {
+                // Unlike `entry`, this is inlined.
+                known.get(&value.key()).copied().unwrap_or_else(|| {
+                    known.insert(value.key(), entries.len() as u32);
                     entries.push(value);
                     entries.len() as u32 - 1
                 })

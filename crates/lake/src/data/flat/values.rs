@@ -124,13 +124,35 @@ fn rounded_up(text: &str) -> String {
     text.to_owned()
 }
 
-impl Value for &str {
+/// Short text is told apart by two words, without a call.
+#[derive(Hash, PartialEq, Eq)]
+pub enum TextKey<'a> {
+    Short { ends: u128, length: usize },
+    Long(&'a str),
+}
+
+impl<'a> Value for &'a str {
     const COMPACT: Encoding = Encoding::DELTA_LENGTH_BYTE_ARRAY;
 
-    type Key = Self;
+    type Key = TextKey<'a>;
 
-    fn key(self) -> Self {
-        self
+    #[inline(always)]
+    fn key(self) -> TextKey<'a> {
+        /// The first `N` bytes and the last, which may overlap.
+        fn ends<const N: usize>(bytes: &[u8]) -> Option<u128> {
+            let word =
+                |end: &[u8; N]| u64::from_le_bytes(std::array::from_fn(|at| *end.get(at).unwrap_or(&0)));
+            Some(u128::from(word(bytes.first_chunk()?)) << 64 | u128::from(word(bytes.last_chunk()?)))
+        }
+        let (bytes, length) = (self.as_bytes(), self.len());
+        if length > 16 {
+            return TextKey::Long(self);
+        }
+        let ends = ends::<8>(bytes).or_else(|| ends::<4>(bytes)).or_else(|| ends::<2>(bytes));
+        TextKey::Short {
+            ends: ends.unwrap_or_else(|| bytes.first().map_or(0, |byte| (*byte).into())),
+            length,
+        }
     }
 
     fn write_plain(values: &[Self], out: &mut Vec<u8>) {
