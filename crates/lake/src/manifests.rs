@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use freshet_model::compute::compute;
+use freshet_model::compute::{compute, compute_now};
 use freshet_model::tiers::worth_merging;
 use freshet_storage::{Path, Staging, Storage};
+use futures::executor::block_on;
+use futures::{StreamExt, stream};
 use iceberg::io::FileIO;
 use iceberg::spec::{
     DataFile, FormatVersion, Manifest, ManifestContentType, ManifestEntry, ManifestFile, ManifestList,
@@ -23,6 +25,7 @@ const MERGE_FAN_IN: usize = 8;
 /// A larger manifest is left alone, so that a commit never rewrites much and a query can skip most.
 const FULL_BYTES: i64 = 1 << 20;
 const ENTRIES_PER_MANIFEST: usize = 2048;
+const MANIFESTS_AT_ONCE: usize = 4;
 
 pub async fn read_list(storage: &Storage, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {
     let avro = storage.get(&storage.path_of(snapshot.manifest_list())?).await?;
@@ -121,15 +124,17 @@ impl SnapshotWriter<'_> {
                 spec.with_context(|| format!("{} is not partitioned by hour or day", file.file_path()))?;
             entries.entry(spec).or_default().push(Entry::Added(DataFile::clone(file)));
         }
-        let mut written = Vec::new();
+        let mut writes = Vec::new();
         for (spec, entries) in entries {
             let mut entries = entries.into_iter();
             while entries.len() > 0 {
                 let entries = entries.by_ref().take(ENTRIES_PER_MANIFEST).collect();
-                written.push(self.write_manifest(written.len(), spec, entries, &removed).await?);
+                writes.push(self.write_manifest(writes.len(), spec, entries, &removed));
             }
         }
-        self.write_list(written.into_iter().chain(kept).collect()).await
+        // All end before an error is returned, so that none lands after the staging is discarded.
+        let written: Vec<_> = stream::iter(writes).buffered(MANIFESTS_AT_ONCE).collect().await;
+        self.write_list(written.into_iter().chain(kept.into_iter().map(Ok)).try_collect()?).await
     }
 
     async fn write_manifest(
@@ -174,7 +179,8 @@ impl SnapshotWriter<'_> {
                 }
             }
         }
-        let manifest = writer.write_manifest_file().await?;
+        // It writes to memory, and takes a third of a millisecond for each entry.
+        let manifest = compute_now(move || block_on(writer.write_manifest_file())).await?;
         self.staging.put(&path, memory.new_input("avro")?.read().await?.into()).await?;
         Ok(ManifestFile { manifest_path: self.storage.location(&path), ..manifest })
     }

@@ -38,6 +38,15 @@ fn parquet_has_zstd_field_ids_a_page_index_and_encodings_that_suit() {
 }
 
 #[test]
+fn a_commit_of_thousands_of_files_has_several_manifests_and_all_its_rows() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a", lines((0..2100).map(|n| event(n, json!({ "occurred_at": TEN - 3600 * n })))));
+    sandbox.ingest("a");
+    assert_eq!(sandbox.stored("-m1.avro").len(), 1);
+    assert_eq!(sandbox.number("select count(*) from published.t"), 2100);
+}
+
+#[test]
 fn metadata_levels_off_and_replaced_files_go_once_no_query_needs_them() {
     let (sandbox, env) = (Sandbox::new(), Arc::new(TestEnv::default()));
     for n in 0..90 {
