@@ -104,7 +104,7 @@ impl Site {
         };
         stitches.discard().await;
         settled?;
-        self.revise(table).await
+        self.revise_with_edits(table).await
     }
 
     /// Leaves in `stitches` only what is certainly in no table.

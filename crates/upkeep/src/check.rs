@@ -277,10 +277,7 @@ impl Upkeep {
             }
         }
         if found.repairs {
-            if is_edited {
-                ledger.end_edit(None, def.id).await?;
-            }
-            site.revise(def.id).await?;
+            site.revise_with_edits(def.id).await?;
         }
         Ok(())
     }

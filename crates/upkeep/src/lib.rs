@@ -156,14 +156,14 @@ impl Upkeep {
 
     async fn try_tend(&self, visit: &mut Visit, pins: &Pins) -> Result<()> {
         if visit.mode != Mode::DryRun {
-            if self.site.ledger.has_edits(visit.table).await? {
-                self.site.ledger.end_edit(None, visit.table).await?;
-            }
-            self.site.revise(visit.table).await?;
             self.finish_restitch(visit.table, visit.mode == Mode::Now).await?;
         }
         self.follow_other_engines(visit, pins).await?;
         let kept_from = self.retain(visit).await?;
+        // After retention, which a marker that cannot be written must not hold up.
+        if visit.mode != Mode::DryRun {
+            self.site.revise_with_edits(visit.table).await?;
+        }
         self.dedup_days(visit, kept_from, pins).await?;
         self.compact(visit, kept_from, pins).await
     }

@@ -270,6 +270,14 @@ impl Site {
         self.revise_hours_of(&[table]).await?.pop().map_or(Ok(()), |failure| Err(failure.error))
     }
 
+    /// Also of the hours that another process is editing, or was when it was killed.
+    pub async fn revise_with_edits(&self, table: TableId) -> Result<()> {
+        if self.ledger.has_edits(table).await? {
+            self.ledger.end_edit(None, table).await?;
+        }
+        self.revise(table).await
+    }
+
     async fn revise_hours_of(&self, tables: &[TableId]) -> Result<Vec<Failure>> {
         let mut failures = Vec::new();
         for tables in tables.chunks(TABLES_AT_ONCE) {

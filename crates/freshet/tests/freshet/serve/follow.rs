@@ -50,9 +50,7 @@ fn a_file_that_cannot_be_read_to_its_end_holds_hours_open_and_another_kind_of_fi
     assert_eq!(sandbox.marker("t", "2026-03-02T10"), json!(null));
 
     sandbox.append("b.gz", &packed[packed.len() / 2..]);
-    let marker: serde_json::Value =
-        serde_json::from_str(&sandbox.run(&["wait", "t", "--hour", "2026-03-02T10", "--timeout", "1m"]).ok())
-            .unwrap();
+    let marker = sandbox.wait_for("t", "2026-03-02T10");
     assert_eq!((&marker["rows"], &marker["revision"]), (&json!(3000), &json!(1)));
     eventually(|| sandbox.run(&["status"]).ok().contains("README is left out"), true);
 }

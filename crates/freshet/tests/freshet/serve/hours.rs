@@ -42,12 +42,9 @@ fn an_hour_completes_after_the_lateness_and_each_later_change_is_a_revision() {
     eventually(|| server.status()["held_by"].to_string().contains("before 2026-03-02T11:05:00Z"), true);
 
     clock.set(65);
-    let wait = || -> Value {
-        serde_json::from_str(&sandbox.run(&["wait", "t", "--hour", HOUR, "--timeout", "5m"]).ok()).unwrap()
-    };
-    assert_eq!(counts_of(wait()), json!([5, 1, 0, 1]));
+    assert_eq!(counts_of(sandbox.wait_for("t", HOUR)), json!([5, 1, 0, 1]));
     server.comes_to_compact();
-    let waited = wait();
+    let waited = sandbox.wait_for("t", HOUR);
     assert_eq!((counts_of(waited.clone()), &waited), (json!([5, 1, 0, 1]), &sandbox.marker("t", HOUR)));
     let listed = server.sql("select rows, files, bytes, duplicates, late_rows, revision, snapshot_id from system.hours where table_name = 't' and complete");
     assert!(

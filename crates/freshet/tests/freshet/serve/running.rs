@@ -206,6 +206,11 @@ impl Sandbox {
         served
     }
 
+    /// The hour's marker, as `freshet wait` prints it.
+    pub fn wait_for(&self, table: &str, hour: &str) -> Value {
+        serde_json::from_str(&self.run(&["wait", table, "--hour", hour, "--timeout", "5m"]).ok()).unwrap()
+    }
+
     /// The content of the hour's `_SUCCESS`, or null.
     pub fn marker(&self, table: &str, hour: &str) -> Value {
         let text = std::fs::read(self.data().join(format!("hours/{table}/{hour}/_SUCCESS")));

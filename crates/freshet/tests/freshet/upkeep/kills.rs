@@ -88,12 +88,12 @@ fn erasure_survives_a_crash_after_any_step() {
 }
 
 /// Events 0 to 99, in an hour that is complete.
-fn marked() -> Sandbox {
+pub fn marked() -> Sandbox {
     let (sandbox, clock) = (Sandbox::with_config(PROMPT), TestEnv::at(30));
     let server = sandbox.embed(&clock);
     server.send(numbered(0..100));
     clock.set(70);
-    sandbox.run(&["wait", "t", "--hour", HOUR, "--timeout", "5m"]).ok();
+    sandbox.wait_for("t", HOUR);
     sandbox
 }
 

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::*;
-use crate::crashes::TestEnv;
+use crate::crashes::{TestEnv, with_data};
 use crate::serve::running::*;
 
 fn aged(table: &str, days: &[i64]) -> String {
@@ -68,6 +68,22 @@ fn a_server_removes_expired_rows_and_dead_letters_with_all_that_belongs_to_them(
         || ["t-1/data", "letters-0/data", "index/", "ids/", HOUR].map(|part| sandbox.stored(part).len()),
         [0; 5],
     );
+}
+
+#[test]
+fn a_marker_that_cannot_be_written_does_not_hold_up_retention() {
+    let sandbox = kills::marked();
+    let marker = sandbox.data().join(format!("hours/t/{HOUR}/_SUCCESS"));
+    std::fs::remove_file(&marker).unwrap();
+    std::fs::create_dir(&marker).unwrap();
+    let old = event(-1, json!({ "n": -1, "occurred_at": TEN - 86_400 }));
+    sandbox.pipe(&["ingest", "-"], numbered(100..101) + &lines([old])).fails_with(&["_SUCCESS"]);
+    assert_eq!(sandbox.number("select count(*) from t"), 102);
+
+    sandbox.write("freshet.toml", "[tables.t]\nretention = \"5h\"");
+    let tended = with_data(&sandbox, TestEnv::at(70), async |data| tend(data, Mode::Now).await);
+    assert!(tended.unwrap_err().to_string().contains("_SUCCESS"));
+    assert_eq!(sandbox.number("select count(*) from t"), 101);
 }
 
 #[test]
