@@ -11,6 +11,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use freshet_model::schema::FieldId;
 use freshet_model::table::TableDef;
+use freshet_model::time::Micros;
 use freshet_storage::{Path, Staging};
 use futures::{StreamExt, stream};
 
@@ -62,6 +63,8 @@ pub struct Change {
     pub expire: Expire,
     /// Holds the added files; they are deleted if the change certainly failed.
     pub staging: Staging,
+    /// It removes no file once the table's horizon has passed this.
+    pub begun_at: Micros,
 }
 
 struct Pending {
@@ -88,6 +91,7 @@ impl Lake {
             rebase,
             expire: Expire::Routine,
             staging: self.storage.staging(),
+            begun_at: self.env.now(),
         }
     }
 

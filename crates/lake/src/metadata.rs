@@ -37,10 +37,9 @@ impl Lake {
     pub(crate) async fn propose(&self, change: &Change, staging: &Staging) -> Result<Proposal> {
         let (Change { def, base, .. }, now, attempt) = (change, self.env.now(), self.env.new_id());
         let folder = table_folder(def).join("metadata");
-        ensure!(
-            change.added.iter().all(|file| id_in(file.file_path()).map(made_at) >= change.stamp.horizon),
-            Superseded
-        );
+        let starts = change.added.iter().map(|file| id_in(file.file_path()).map(made_at));
+        let removal = (!change.removed.is_empty()).then_some(Some(change.begun_at));
+        ensure!(starts.chain(removal).all(|start| start >= change.stamp.horizon), Superseded);
         if let Some(base) = base.as_ref().filter(|base| base.has_foreign_commit()) {
             // This version seals that commit, which could not be told from Freshet's own afterwards.
             self.ledger.note_foreign_commit(def.id, base.foreign_hours(&self.storage).await?).await?;

@@ -25,7 +25,7 @@ pub struct Stamp {
     pub rescued_values: u64,
     /// The table holds every event from before this time, except those that come late.
     pub watermark: Option<Micros>,
-    /// Files that were begun before this time may have been cleaned up, and are refused.
+    /// Files and rewrites that were begun before this time may have been cleaned up after, and are refused.
     pub horizon: Option<Micros>,
     /// What daily passes have removed.
     pub day_duplicates: u64,

@@ -6,14 +6,11 @@ use anyhow::Result;
 use freshet_model::policy::Policies;
 use freshet_model::segment::Place;
 use freshet_model::table::TableId;
-use freshet_model::time::{Day, Hour, Micros, SECOND};
+use freshet_model::time::{Day, Hour, Micros};
 use uuid::Uuid;
 
 use crate::database::with_values;
 use crate::{Ledger, hours};
-
-/// An edit is noted just before its commit, so one this old is of a job that was killed.
-const ABANDONED_EDIT: Micros = 600 * SECOND;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DayPass {
@@ -55,20 +52,32 @@ impl Ledger {
         self.db.commit(tx).await
     }
 
-    /// Makes the markers of the edited hours due. Without an id, of every edit of the table that is noted.
-    pub async fn end_edit(&self, id: Option<Uuid>, table: TableId) -> Result<()> {
-        let (id, mut tx) = (id.map(|id| id.to_string()), self.db.begin().await?);
-        let sql = "update hours set edits = edits + 1 where table_id = $1 and marker is not null
-                   and hour in (select hour from edits where table_id = $1 and id = coalesce($2, id))";
-        sqlx::query(sql).bind(table).bind(&id).execute(&mut tx).await?;
-        let delete = sqlx::query("delete from edits where table_id = $1 and (id = $2 or at < $3)");
-        delete.bind(table).bind(&id).bind(self.now() - ABANDONED_EDIT).execute(&mut tx).await?;
+    /// Makes the markers of the edited hours due, and forgets the edit. It must be unable to land from now on.
+    pub async fn end_edit(&self, id: Uuid, table: TableId) -> Result<()> {
+        let own = format!("id = '{id}'");
+        self.recall(table, &own, &own).await
+    }
+
+    /// Makes due the markers of all edits that are noted, and forgets those from before the table's `horizon`.
+    pub async fn recall_edits(&self, table: TableId, horizon: Micros) -> Result<()> {
+        self.recall(table, "true", &format!("at < {horizon}")).await
+    }
+
+    async fn recall(&self, table: TableId, due: &str, forgotten: &str) -> Result<()> {
+        let mut tx = self.db.begin().await?;
+        tx.run(&format!(
+            "update hours set edits = edits + 1 where table_id = {table} and marker is not null
+             and hour in (select hour from edits where table_id = {table} and {due})"
+        ))
+        .await?;
+        tx.run(&format!("delete from edits where table_id = {table} and {forgotten}")).await?;
         self.db.commit(tx).await
     }
 
-    pub async fn has_edits(&self, table: TableId) -> Result<bool> {
-        let query = sqlx::query("select 1 from edits where table_id = $1 limit 1").bind(table);
-        Ok(query.fetch_optional(self.db.reader()).await?.is_some())
+    /// When each edit that has not ended was noted, in order.
+    pub async fn edits(&self, table: TableId) -> Result<Vec<Micros>> {
+        let query = sqlx::query_scalar("select distinct at from edits where table_id = $1 order by at");
+        Ok(query.bind(table).fetch_all(self.db.reader()).await?)
     }
 
     pub async fn day_passes(&self, table: TableId) -> Result<HashMap<Day, DayPass>> {

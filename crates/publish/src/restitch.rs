@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use arrow::array::{AsArray, RecordBatch};
 use freshet_decode::{Mender, RescuedCounts};
 use freshet_lake::rewrite::{Arrangement, Conversion, Input, Rewrite, Workspace, decoded_bytes};
-use freshet_lake::{File, Period, Rebase, Superseded, Table};
+use freshet_lake::{File, Rebase, Superseded, Table};
 use freshet_model::schema::{Field, FieldId};
 use freshet_model::table::{TableDef, TableId};
 use freshet_model::time::Micros;
@@ -104,7 +104,7 @@ impl Site {
         };
         stitches.discard().await;
         settled?;
-        self.revise_with_edits(table).await
+        self.revise_with_edits(table).await.map(drop)
     }
 
     /// Leaves in `stitches` only what is certainly in no table.
@@ -129,15 +129,11 @@ impl Site {
         }
         change.sorted_by = Arrangement::new(def, &def.schema, &self.policy(def).await?).sort_by;
         change.stamp.schema_version = def.version;
-        let (edit, hours) =
-            (self.lake.env.new_id(), change.removed.iter().filter_map(|file| file.period).unique());
-        self.ledger.begin_edit(edit, def.id, hours.flat_map(Period::hours).collect_vec()).await?;
         let kept = std::mem::take(stitches);
-        let committed = self.lake.commit(change).await;
+        let committed = self.commit_edit(change).await;
         if committed.as_ref().is_err_and(|error| error.is::<Superseded>()) {
             *stitches = kept;
         }
-        self.ledger.end_edit(Some(edit), def.id).await?;
         committed
     }
 

@@ -261,7 +261,7 @@ impl Upkeep {
                 Superseded
             );
         }
-        let is_edited = ledger.has_edits(def.id).await?;
+        let is_edited = !ledger.edits(def.id).await?.is_empty();
         for (hour, json, _) in wrong.into_iter().filter(|(.., is_lost)| *is_lost || !is_edited) {
             if ledger
                 .hours(def.id, hour..hour + 1)

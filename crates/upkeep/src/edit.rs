@@ -48,24 +48,13 @@ impl Upkeep {
     }
 
     pub(crate) async fn commit(&self, change: Change) -> Result<Table> {
-        let (site, table, id) = (&self.site, change.def.id, self.site.lake.env.new_id());
-        let hours = change
-            .removed
-            .iter()
-            .filter_map(|file| file.period)
-            .unique()
-            .flat_map(Period::hours)
-            .collect_vec();
+        let (site, table) = (&self.site, change.def.id);
         // Late rows are marked first, so that the rewrite does not hide them.
-        if let Err(error) =
-            async { site.revise(table).await.and(site.ledger.begin_edit(id, table, hours).await) }.await
-        {
+        if let Err(error) = site.revise(table).await {
             change.staging.discard().await;
             return Err(error);
         }
-        let committed = site.lake.commit(change).await;
-        site.ledger.end_edit(Some(id), table).await?;
-        let committed = committed?;
+        let committed = site.commit_edit(change).await?;
         site.revise(table).await.map(|()| committed)
     }
 }

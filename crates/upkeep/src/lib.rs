@@ -161,8 +161,10 @@ impl Upkeep {
         self.follow_other_engines(visit, pins).await?;
         let kept_from = self.retain(visit).await?;
         // After retention, which a marker that cannot be written must not hold up.
-        if visit.mode != Mode::DryRun {
-            self.site.revise_with_edits(visit.table).await?;
+        if visit.mode != Mode::DryRun
+            && let Some(due) = self.site.revise_with_edits(visit.table).await?
+        {
+            visit.again_at(due);
         }
         self.dedup_days(visit, kept_from, pins).await?;
         self.compact(visit, kept_from, pins).await

@@ -32,6 +32,8 @@ pub struct TestEnv {
     fault: Option<(Fault, usize)>,
     begun: AtomicUsize,
     ended: AtomicUsize,
+    writes: AtomicUsize,
+    pause: Option<(usize, Box<dyn Fn() + Send + Sync>)>,
     pub clock_shift: AtomicI64,
 }
 
@@ -42,6 +44,15 @@ impl TestEnv {
 
     pub fn failing(fault: Fault, step: usize) -> Arc<Self> {
         Arc::new(Self { fault: Some((fault, step)), ..Self::default() })
+    }
+
+    /// Waits before that write to storage until `meanwhile` has run.
+    pub fn pausing(write: usize, meanwhile: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { pause: Some((write, Box::new(meanwhile))), ..Self::default() })
+    }
+
+    pub fn has_paused(&self) -> bool {
+        self.pause.as_ref().is_some_and(|(write, _)| self.writes.load(SeqCst) > *write)
     }
 
     /// Otherwise the run had fewer steps.
@@ -60,6 +71,12 @@ impl Env for TestEnv {
     }
 
     fn before(&self, step: Step) -> io::Result<()> {
+        if let Some((write, meanwhile)) = &self.pause
+            && step == Step::Put
+            && self.writes.fetch_add(1, SeqCst) == *write
+        {
+            std::thread::scope(|scope| drop(scope.spawn(meanwhile)));
+        }
         match (self.fault, self.begun.fetch_add(1, SeqCst)) {
             (Some((Fault::CrashBefore, at)), number) if number >= at => Err(io::Error::other("crashed")),
             (Some((Fault::CrashAfter, at)), number) if number > at => Err(io::Error::other("crashed")),

@@ -248,7 +248,7 @@ impl Site {
     /// Those that may have been both rewritten and published to since they were marked. The ledger hears of
     /// each before the table has it, so this covers a table that was loaded earlier.
     async fn churned_hours(&self, table: TableId, hours: Range<Hour>) -> Result<HashSet<Hour>> {
-        let is_being_edited = self.ledger.has_edits(table).await?;
+        let is_being_edited = !self.ledger.edits(table).await?.is_empty();
         let has_churned =
             |row: &HourRow| (row.edits > 0 || is_being_edited) && (1..row.changed).contains(&row.marked);
         Ok(self
@@ -268,14 +268,6 @@ impl Site {
 
     pub async fn revise(&self, table: TableId) -> Result<()> {
         self.revise_hours_of(&[table]).await?.pop().map_or(Ok(()), |failure| Err(failure.error))
-    }
-
-    /// Also of the hours that another process is editing, or was when it was killed.
-    pub async fn revise_with_edits(&self, table: TableId) -> Result<()> {
-        if self.ledger.has_edits(table).await? {
-            self.ledger.end_edit(None, table).await?;
-        }
-        self.revise(table).await
     }
 
     async fn revise_hours_of(&self, tables: &[TableId]) -> Result<Vec<Failure>> {

@@ -4,6 +4,7 @@
 //! which is written again whenever the hour changes, with a higher revision if its rows have.
 
 mod closer;
+mod edits;
 mod mark;
 
 use std::collections::{BTreeMap, HashMap, HashSet};

@@ -133,6 +133,26 @@ fn a_late_row_that_takes_the_place_of_an_erased_one_is_a_revision() {
 }
 
 #[test]
+fn a_marker_counts_an_erasure_that_was_paused_for_an_hour_at_any_write() {
+    let sandbox = Arc::new(marked());
+    for write in 0.. {
+        let other = sandbox.clone();
+        let env = TestEnv::pausing(write, move || {
+            let check = async |data: &Data| {
+                let upkeep = data.upkeep();
+                Ok(upkeep.check_table(upkeep.tables().await?.last().unwrap(), Depth::Sizes, true).await)
+            };
+            with_data(&other, TestEnv::hours_on(1), check).unwrap();
+        });
+        with_data(&sandbox, env.clone(), async |data| erase(data, &format!("n = {write}")).await).unwrap();
+        assert_eq!(sandbox.marker("t", HOUR)["rows"], 99 - write, "write {write}");
+        if !env.has_paused() {
+            return assert!(write > 3, "only {write} writes");
+        }
+    }
+}
+
+#[test]
 fn a_publish_that_the_ledger_never_heard_of_is_not_repeated_once_its_snapshot_has_expired() {
     for step in 0.. {
         let (sandbox, env) = (Sandbox::with_config(NO_HISTORY), TestEnv::failing(Fault::CrashAfter, step));
