@@ -23,7 +23,8 @@ pub struct HourRow {
     pub changed: Place,
     /// The place that its marker on storage stands for, or 0 while it has none.
     pub marked: Place,
-    /// Rewrites that its marker does not show yet.
+    /// How often it was rewritten, negated once its marker shows that. So no value comes back, and a
+    /// marker that is confirmed twice cannot pass for one of a later rewrite.
     pub edits: i64,
     pub marker: Option<String>,
     /// The sequence number of the last commit by which another engine changed its rows, or 0.
@@ -136,7 +137,7 @@ impl Ledger {
     pub async fn adopt_marker(&self, table: TableId, hour: Hour, marker: &str) -> Result<()> {
         let sql =
             "insert into hours values ($1, $2, 0, 1, 1, 1, $3, 0) on conflict (table_id, hour) do update
-                   set marker = $3, edits = hours.edits + 1, marked = greatest(hours.marked, hours.changed)";
+                   set marker = $3, edits = abs(hours.edits) + 1, marked = greatest(hours.marked, hours.changed)";
         self.write(sqlx::query(sql).bind(table).bind(hour).bind(marker)).await
     }
 
@@ -157,7 +158,7 @@ impl Ledger {
     pub async fn confirm_markers(&self, markers: &[(&HourRow, &str, Place)]) -> Result<()> {
         let mut tx = self.db.begin().await?;
         let sql = "update hours set marked = case marker when $3 then $4 else marked end,
-                   edits = case marker when $3 then greatest(0, edits - $5) else edits + 1 end
+                   edits = case marker when $3 then (case edits when $5 then -abs(edits) else edits end) else abs(edits) + 1 end
                    where table_id = $1 and hour = $2";
         for (row, marker, place) in markers {
             sqlx::query(sql)
@@ -187,13 +188,13 @@ impl Ledger {
         match hours {
             None => {
                 tx.run(&format!(
-                    "update hours set edits = edits + 1 where table_id = {table} and marker is not null"
+                    "update hours set edits = abs(edits) + 1 where table_id = {table} and marker is not null"
                 ))
                 .await?
             }
             Some(hours) => {
                 let sql = "insert into hours (table_id, hour, duplicates, changed, changed_by_other) VALUES on conflict (table_id, hour) do update
-                           set edits = hours.edits + 1, changed_by_other = greatest(hours.changed_by_other, excluded.changed_by_other)";
+                           set edits = abs(hours.edits) + 1, changed_by_other = greatest(hours.changed_by_other, excluded.changed_by_other)";
                 let rows = hours.iter().map(|(hour, number)| format!("({table}, {hour}, 0, 1, {number})"));
                 with_values(&mut tx, sql, rows.collect()).await?;
             }

@@ -66,7 +66,7 @@ impl Ledger {
     async fn recall(&self, table: TableId, due: &str, forgotten: &str) -> Result<()> {
         let mut tx = self.db.begin().await?;
         tx.run(&format!(
-            "update hours set edits = edits + 1 where table_id = {table} and marker is not null
+            "update hours set edits = abs(edits) + 1 where table_id = {table} and marker is not null
              and hour in (select hour from edits where table_id = {table} and {due})"
         ))
         .await?;

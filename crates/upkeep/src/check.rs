@@ -232,7 +232,7 @@ impl Upkeep {
         // The others are being written, or will be when the job that was cut short is taken up.
         let settled = rows
             .into_iter()
-            .filter(|row| row.marked > 0 && row.changed <= row.marked && row.edits == 0)
+            .filter(|row| row.marked > 0 && row.changed <= row.marked && row.edits <= 0)
             .collect_vec();
         let mut wrong = Vec::new();
         if let Some((first, last)) = settled.first().zip(settled.last()) {

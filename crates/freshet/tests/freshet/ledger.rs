@@ -65,6 +65,23 @@ async fn positions_may_be_longer_than_any_integer() {
 }
 
 #[tokio::test]
+async fn a_marker_that_two_nodes_confirm_hides_no_rewrite_that_comes_between() {
+    let sandbox = Sandbox::new();
+    let ledger = open(&sandbox).await;
+    let due = async || ledger.hours_to_mark(1, 1, 0, 1).await.unwrap();
+    ledger.adopt_marker(1, 7, "{}").await.unwrap();
+    let seen_by_both = due().await.remove(0);
+    ledger.confirm_markers(&[(&seen_by_both, "{}", 1)]).await.unwrap();
+    assert!(due().await.is_empty());
+
+    let edit = SystemEnv.new_id();
+    ledger.begin_edit(edit, 1, [7]).await.unwrap();
+    ledger.end_edit(edit, 1).await.unwrap();
+    ledger.confirm_markers(&[(&seen_by_both, "{}", 1)]).await.unwrap();
+    assert_eq!(due().await.len(), 1);
+}
+
+#[tokio::test]
 async fn an_upload_from_before_the_horizon_is_refused() {
     let sandbox = Sandbox::new();
     let (ledger, paused) = (open(&sandbox).await, checkpoint(vec![range("a", 0, 1)]));

@@ -55,7 +55,7 @@ create table hours (
     duplicates bigint not null,
     changed bigint not null,            -- the place of the last publish that touched it
     marked bigint not null default 0,   -- the place that its marker on storage stands for
-    edits bigint not null default 0,    -- rewrites that its marker does not show yet
+    edits bigint not null default 0,    -- how often it was rewritten, negated once its marker shows that
     marker text,
     changed_by_other bigint not null default 0,  -- the sequence number of another engine's last change to its rows
     primary key (table_id, hour)
