@@ -187,10 +187,7 @@ impl Ledger {
         let mut tx = self.db.begin().await?;
         match hours {
             None => {
-                tx.run(&format!(
-                    "update hours set edits = abs(edits) + 1 where table_id = {table} and marker is not null"
-                ))
-                .await?
+                tx.run(&format!("update hours set edits = abs(edits) + 1 where table_id = {table}")).await?
             }
             Some(hours) => {
                 let sql = "insert into hours (table_id, hour, duplicates, changed, changed_by_other) VALUES on conflict (table_id, hour) do update

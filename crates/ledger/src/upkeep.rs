@@ -66,7 +66,7 @@ impl Ledger {
     async fn recall(&self, table: TableId, due: &str, forgotten: &str) -> Result<()> {
         let mut tx = self.db.begin().await?;
         tx.run(&format!(
-            "update hours set edits = abs(edits) + 1 where table_id = {table} and marker is not null
+            "update hours set edits = abs(edits) + 1 where table_id = {table}
              and hour in (select hour from edits where table_id = {table} and {due})"
         ))
         .await?;
@@ -74,9 +74,9 @@ impl Ledger {
         self.db.commit(tx).await
     }
 
-    /// When each edit that has not ended was noted, in order.
-    pub async fn edits(&self, table: TableId) -> Result<Vec<Micros>> {
-        let query = sqlx::query_scalar("select distinct at from edits where table_id = $1 order by at");
+    /// The hours of the edits that have not ended, after the time when each was noted, in order.
+    pub async fn edits(&self, table: TableId) -> Result<Vec<(Micros, Hour)>> {
+        let query = sqlx::query_as("select at, hour from edits where table_id = $1 order by at");
         Ok(query.bind(table).fetch_all(self.db.reader()).await?)
     }
 

@@ -158,9 +158,10 @@ impl Upkeep {
         if visit.mode != Mode::DryRun {
             self.finish_restitch(visit.table, visit.mode == Mode::Now).await?;
         }
-        self.follow_other_engines(visit, pins).await?;
+        // A marker that cannot be written must not hold up retention.
+        let followed = self.follow_other_engines(visit, pins).await;
         let kept_from = self.retain(visit).await?;
-        // After retention, which a marker that cannot be written must not hold up.
+        followed?;
         if visit.mode != Mode::DryRun
             && let Some(due) = self.site.revise_with_edits(visit.table).await?
         {

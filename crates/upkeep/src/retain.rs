@@ -11,7 +11,7 @@ use crate::{Mode, Step, Upkeep, Visit};
 const RETRY: Micros = 10 * SECOND;
 
 impl Upkeep {
-    /// Drops the files whose every hour has expired, and returns the first hour that has not.
+    /// Drops the hours that have expired, unless their day's file has not. Returns the first that has not expired.
     pub(crate) async fn retain(&self, visit: &mut Visit) -> Result<Hour> {
         let (ledger, lake) = (&self.site.ledger, &self.site.lake);
         let policy = self.site.policy(&ledger.table(visit.table).await?.def).await?;
@@ -28,7 +28,10 @@ impl Upkeep {
         if let Some(end) = kept.iter().map(|(hours, _)| *hours.end()).min() {
             visit.again_at(start_of(end + 1).saturating_add(micros(retention)));
         }
-        let removed: Vec<_> = expired.into_iter().map(|(_, file)| file).collect();
+        let first = kept.iter().map(|(hours, _)| *hours.start()).fold(kept_from, Hour::min);
+        // An hour goes whole, with its marker and its ids.
+        let removed: Vec<_> =
+            expired.into_iter().filter(|(hours, _)| *hours.end() < first).map(|(_, file)| file).collect();
         let why = format!("they are older than the retention of {}", humantime::format_duration(retention));
         let step = Step {
             table: def.name.clone(),
@@ -41,7 +44,6 @@ impl Upkeep {
             if !removed.is_empty() {
                 lake.commit(Change { removed, ..lake.change(&def, Some(table), Rebase::Any) }).await?;
             }
-            let first = kept.iter().map(|(hours, _)| *hours.start()).fold(kept_from, Hour::min);
             let runs = ledger.id_runs(def.id, place, Hour::MIN..=first - 1).await?.ok_or(Superseded)?;
             if !runs.is_empty() {
                 self.site.swap_runs(&runs, &[]).await?;

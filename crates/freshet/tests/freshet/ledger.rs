@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use freshet_ledger::{Checkpoint, Home, Ledger, Refused};
+use freshet_ledger::{Checkpoint, Home, Ledger, NewHours, Refused};
 use freshet_model::batch::SourceRange;
 use freshet_model::env::{Env, SystemEnv, made_at};
 use freshet_model::position::Position;
@@ -64,6 +64,12 @@ async fn positions_may_be_longer_than_any_integer() {
     ledger.commit(&checkpoint(vec![range("a", position(10), position(11))])).await.unwrap();
 }
 
+async fn rewrite_hour(ledger: &Ledger, hour: i32) {
+    let edit = SystemEnv.new_id();
+    ledger.begin_edit(edit, 1, [hour]).await.unwrap();
+    ledger.end_edit(edit, 1).await.unwrap();
+}
+
 #[tokio::test]
 async fn a_marker_that_two_nodes_confirm_hides_no_rewrite_that_comes_between() {
     let sandbox = Sandbox::new();
@@ -74,10 +80,21 @@ async fn a_marker_that_two_nodes_confirm_hides_no_rewrite_that_comes_between() {
     ledger.confirm_markers(&[(&seen_by_both, "{}", 1)]).await.unwrap();
     assert!(due().await.is_empty());
 
-    let edit = SystemEnv.new_id();
-    ledger.begin_edit(edit, 1, [7]).await.unwrap();
-    ledger.end_edit(edit, 1).await.unwrap();
+    rewrite_hour(&ledger, 7).await;
     ledger.confirm_markers(&[(&seen_by_both, "{}", 1)]).await.unwrap();
+    assert_eq!(due().await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_rewrite_while_an_hours_first_marker_is_drafted_makes_it_due_again() {
+    let sandbox = Sandbox::new();
+    let ledger = open(&sandbox).await;
+    let due = async || ledger.hours_to_mark(1, 1, 8, 1).await.unwrap();
+    ledger.add_hours(&[NewHours { table: 1, hours: vec![7], next_hour: 8 }]).await.unwrap();
+    let drafted = due().await.remove(0);
+    rewrite_hour(&ledger, 7).await;
+    assert_eq!(ledger.propose_markers(&[(&drafted, "{}")]).await.unwrap(), [true]);
+    ledger.confirm_markers(&[(&drafted, "{}", 1)]).await.unwrap();
     assert_eq!(due().await.len(), 1);
 }
 

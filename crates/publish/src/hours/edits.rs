@@ -33,8 +33,8 @@ impl Site {
     pub async fn revise_with_edits(&self, table: TableId) -> Result<Option<Micros>> {
         let edits = self.ledger.edits(table).await?;
         let (abandoned, recent) =
-            edits.split_at(edits.partition_point(|at| at + ABANDONED_AFTER <= self.ledger.now()));
-        let horizon = abandoned.last().map(|at| at + 1);
+            edits.split_at(edits.partition_point(|(at, _)| at + ABANDONED_AFTER <= self.ledger.now()));
+        let horizon = abandoned.last().map(|(at, _)| at + 1);
         // A job that wakes must not commit what the ledger has forgotten.
         if horizon.is_some()
             && let Some((def, current)) = self.current(table).await?
@@ -48,6 +48,6 @@ impl Site {
             self.ledger.recall_edits(table, horizon.unwrap_or(0)).await?;
         }
         self.revise(table).await?;
-        Ok(recent.first().map(|at| at + ABANDONED_AFTER))
+        Ok(recent.first().map(|(at, _)| at + ABANDONED_AFTER))
     }
 }

@@ -248,9 +248,11 @@ impl Site {
     /// Those that may have been both rewritten and published to since they were marked. The ledger hears of
     /// each before the table has it, so this covers a table that was loaded earlier.
     async fn churned_hours(&self, table: TableId, hours: Range<Hour>) -> Result<HashSet<Hour>> {
-        let is_being_edited = !self.ledger.edits(table).await?.is_empty();
-        let has_churned =
-            |row: &HourRow| (row.edits > 0 || is_being_edited) && (1..row.changed).contains(&row.marked);
+        let being_edited: HashSet<_> =
+            self.ledger.edits(table).await?.into_iter().map(|(_, hour)| hour).collect();
+        let has_churned = |row: &HourRow| {
+            (row.edits > 0 || being_edited.contains(&row.hour)) && (1..row.changed).contains(&row.marked)
+        };
         Ok(self
             .ledger
             .hours(table, hours)

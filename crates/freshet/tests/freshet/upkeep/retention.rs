@@ -87,6 +87,19 @@ fn a_marker_that_cannot_be_written_does_not_hold_up_retention() {
 }
 
 #[test]
+fn a_late_row_stays_as_long_as_the_rest_of_its_hour_does_in_a_folded_day() {
+    let sandbox = Sandbox::new();
+    sandbox.load(lines([at(0, 1), at(600, 2)]));
+    sandbox.compact(&[]);
+    sandbox.load(lines([at(1, 3)]));
+    sandbox.write("freshet.toml", "[tables.t]\nretention = \"1d\"");
+    for (hours_on, rows) in [(29, 3), (39, 0)] {
+        with_data(&sandbox, TestEnv::at(60 * hours_on), async |data| tend(data, Mode::Now).await).unwrap();
+        assert_eq!(sandbox.number("select count(*) from t"), rows);
+    }
+}
+
+#[test]
 fn a_retention_that_may_be_a_slip_is_refused() {
     for (text, words) in [("6m", "minutes"), ("90", "not a duration"), ("0d", "under an hour")] {
         Sandbox::with_config(&format!("[tables.t]\nretention = \"{text}\""))
