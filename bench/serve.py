@@ -233,7 +233,7 @@ def cost(args: argparse.Namespace) -> None:
 def singly(args: argparse.Namespace) -> None:
     """On fewer events, because a client that sends them one by one is slow, and so is Kinesis's stand-in."""
     for scale, together in [(0.005, 1), (0.1, 100)]:
-        workload, stream = make_workload(args.work, "200", min(scale, args.scale)), Stream()
+        workload, stream = make_workload(args.work, "200", scale * args.scale), Stream()
         events = count_lines(workload)
         stream.put(lines_of(workload), together)
         ways: dict[str, Callable[[], float]] = {
